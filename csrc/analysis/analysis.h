@@ -1,0 +1,2 @@
+// Statistics over long runs of floats. Part of the cffi cdef.
+#pragma once

@@ -1,0 +1,55 @@
+// What differs between compilers, and unaligned access.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#define INLINE static __forceinline
+#define NOINLINE static __declspec(noinline)
+#define UNROLLED
+#define ROLLED
+#else
+#define INLINE static inline __attribute__((always_inline, unused))
+#define NOINLINE static __attribute__((noinline, unused))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#pragma clang diagnostic ignored "-Wpass-failed" // a count that is only known at run time is fine
+#else
+#define UNROLLED _Pragma("GCC unroll 64")
+#define ROLLED _Pragma("GCC unroll 1")
+#endif
+#endif
+
+// A loop that is written out in full, so that its index is a constant and its arrays are registers.
+#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define PQ_X86 1
+#elif defined(__aarch64__) || defined(_M_ARM64)
+#define PQ_ARM 1
+#elif defined(__powerpc64__)
+#define PQ_POWER 1
+#endif
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "pyquant needs a little-endian CPU"
+#endif
+
+INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
+INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+
+#define DEFINE_UNALIGNED(name, type)                                                                         \
+    INLINE type read_##name(const void *p) {                                                                 \
+        type v;                                                                                              \
+        memcpy(&v, p, sizeof v);                                                                             \
+        return v;                                                                                            \
+    }                                                                                                        \
+    INLINE void write_##name(void *p, type v) { memcpy(p, &v, sizeof v); }
+DEFINE_UNALIGNED(u16, uint16_t)
+DEFINE_UNALIGNED(u32, uint32_t)
+DEFINE_UNALIGNED(u64, uint64_t)
+DEFINE_UNALIGNED(f32, float)
+DEFINE_UNALIGNED(f64, double)

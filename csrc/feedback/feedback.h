@@ -1,0 +1,2 @@
+// Rounding with error feedback. Part of the cffi cdef.
+#pragma once

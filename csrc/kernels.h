@@ -1,0 +1,105 @@
+// What a kernel promises, and the table that each ISA exports.
+//
+// Kernels keep no state, allocate nothing, start no threads and take any alignment. Only `pack` reads past
+// the bytes that it is given, and its caller sees to it that those belong to the same buffer.
+#pragma once
+#include "formats.h"
+#include "pyquant.h"
+
+#define NO_BLOCK SIZE_MAX
+
+INLINE size_t dtype_bytes(pq_dtype dtype) { return dtype == PQ_FLOAT64 ? 8 : dtype == PQ_FLOAT32 ? 4 : 2; }
+
+// ---- Matrix products
+//
+// A panel is `lanes` rows, turned so that one vector holds the same 4-byte word of every row. A block whose
+// size is not a multiple of 4 has its scale taken out; a panel keeps those scales after all its words.
+
+INLINE int loose_bytes(const pq_layout *f) { return f->bytes % 4; }
+INLINE int words_of(const pq_layout *f) { return f->bytes / 4; }
+INLINE int words_at(const pq_layout *f) { return f->scale_at == 0 ? loose_bytes(f) : 0; }
+
+enum { SLICE = 32, PACK_OVERREAD = 16 };
+
+// 32 activations, rounded. A row of an odd number of 16s ends in a slice that is half zeros.
+typedef struct {
+    int8_t codes[SLICE];
+    float scale;
+    union {
+        int32_t start; // what cancels the weights' zero code: -zero * sum of codes
+        float sum;     // for weights with an offset: sum of codes
+    } group[2];        // one for 32, or two for 16
+    int32_t unused;
+} pq_slice;
+
+typedef struct {
+    const uint8_t *words, *scales; // of the first panel, at the first block. An expanded panel is all words
+    size_t stride;                 // bytes to the next panel
+} pq_panels;
+
+// y[t][row] = start[t][row] + the product over `columns`, for the panels and tokens of the tile's shape.
+// Every shape adds in the same order, so the bits do not depend on how the work was cut up.
+typedef struct {
+    pq_panels w;
+    size_t columns;
+    const uint8_t *x; // pq_slices, or floats
+    const float *start;
+    float *y;
+    size_t x_stride;               // bytes to the next token
+    size_t start_stride, y_stride; // floats to the next token
+} pq_tile;
+
+typedef struct {
+    int panels, tokens;
+    bool expanded; // reads what `expand` wrote, and not the packed panels
+    void (*run)(const pq_tile *tile);
+} pq_shape;
+
+enum { MAX_SHAPES = 6, MAX_TILE_PANELS = 4 };
+
+typedef struct {
+    // Unpacks one panel once, for many tokens. Takes at most `expanded_bytes` per row and 16 columns.
+    void (*expand)(const uint8_t *words, const uint8_t *scales, size_t columns, uint8_t *out);
+    int expanded_bytes;
+    int chunk;                   // columns to work on at a time; a multiple of MAX_BLOCK
+    int expand_from;             // the fewest tokens that repay `expand`
+    pq_shape shapes[MAX_SHAPES]; // most tokens first; the last is 1 panel by 1 token, packed
+} pq_product;
+
+// ---- The table. A NULL kernel is inherited from the ISA's fallback.
+
+typedef struct {
+    // Writes ggml's layout. Returns NO_BLOCK or the first bad block. Bit-identical on every ISA.
+    size_t (*quantize)(const pq_rule *rule, const uint8_t *x, pq_dtype dtype, size_t rows, size_t columns,
+                       uint8_t *out);
+    // Bit-identical on every ISA, but for the payload of a NaN.
+    void (*dequantize)(const uint8_t *data, size_t blocks, float *out);
+    // One row times q8_0 blocks, blocks of its own format, or floats.
+    double (*dot_q8_0)(const uint8_t *a, const uint8_t *b, size_t columns);
+    double (*dot_self)(const uint8_t *a, const uint8_t *b, size_t columns);
+    double (*dot_float)(const uint8_t *a, const uint8_t *b, size_t columns);
+    // Turns `blocks` blocks of `lanes` rows into a panel, and back. Reads up to PACK_OVERREAD past a row.
+    void (*pack)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel);
+    void (*unpack)(const uint8_t *panel, size_t blocks, uint8_t *rows, size_t stride);
+    const pq_product *int8_product, *float_product;
+} pq_format_kernels;
+
+typedef struct pq_kernels {
+    const struct pq_kernels *fallback;
+    int lanes; // 0 for scalar, which has no panels
+    void (*widen)(const uint8_t *x, pq_dtype dtype, size_t count, float *out);
+    void (*narrow)(const float *x, size_t count, uint8_t *out, pq_dtype dtype);
+    // One token's activations for weights of format `f`. A static_scale of 0 means a scale per slice.
+    void (*round)(const pq_layout *f, const uint8_t *x, pq_dtype dtype, size_t columns, float static_scale,
+                  pq_slice *out);
+    pq_format_kernels formats[PQ_FORMAT_COUNT];
+} pq_kernels;
+
+extern const pq_kernels pq_kernels_scalar;
+
+// The table that holds the kernel for `op`: the ISA's own, or the first of its fallbacks to have one.
+const pq_kernels *pq_table_for(int isa, int format, pq_op op);
+
+INLINE const pq_format_kernels *kernels_for(int isa, int format, pq_op op) {
+    return &pq_table_for(isa, format, op)->formats[format];
+}

@@ -1,0 +1,63 @@
+// The reference's table.
+#include "reference.h"
+
+static bool is_finite_half(uint16_t half) { return (half & 0x7c00) != 0x7c00; }
+
+static float mean_square(const uint8_t *row, pq_dtype dtype, size_t columns) {
+    float sum = 0, x;
+    for (size_t i = 0; i < columns; i++) {
+        pq_reference_widen(row + i * dtype_bytes(dtype), dtype, 1, &x);
+        sum += x * x;
+    }
+    return sum / (float)columns;
+}
+
+static size_t quantize(int format, const pq_rule *rule, const uint8_t *source, pq_dtype dtype, size_t rows,
+                       size_t columns, uint8_t *out) {
+    const pq_layout *f = &pq_layouts[format];
+    const float limit = f->rule == BY_EXPONENT ? INFINITY : TOO_LARGE;
+    size_t index = 0;
+    for (size_t row = 0; row < rows; row++) {
+        const float row_power = rule->importance ? mean_square(source, dtype, columns) : 0;
+        for (size_t at = 0; at < columns; at += f->size, index++) {
+            float x[MAX_BLOCK];
+            pq_fields block;
+            pq_reference_widen(source, dtype, f->size, x);
+            source += f->size * dtype_bytes(dtype);
+            for (int i = 0; i < f->size; i++)
+                if (!(fabsf(x[i]) < limit)) return index;
+            pq_choose_fields(f, rule, x, rule->importance ? rule->importance + at : NULL, row_power, &block);
+            if (!is_finite_half(block.scale) || !is_finite_half(block.offset)) return index;
+            pq_write_block(format, &block, out + index * f->bytes);
+        }
+    }
+    return NO_BLOCK;
+}
+
+#define DEFINE_KERNELS(name)                                                                                 \
+    static size_t pq_quantize_##name##_scalar(const pq_rule *rule, const uint8_t *x, pq_dtype dtype,         \
+                                              size_t rows, size_t columns, uint8_t *out) {                   \
+        return quantize(PQ_##name, rule, x, dtype, rows, columns, out);                                      \
+    }                                                                                                        \
+    static void pq_dequantize_##name##_scalar(const uint8_t *data, size_t blocks, float *out) {              \
+        pq_reference_dequantize(PQ_##name, data, blocks, out);                                               \
+    }                                                                                                        \
+    DEFINE_DOT(name, q8_0, PQ_q8_0) DEFINE_DOT(name, self, PQ_##name) DEFINE_DOT(name, float, FLOAT_ROW)
+
+#define DEFINE_DOT(name, other, b_format)                                                                    \
+    static double pq_dot_##name##_##other##_scalar(const uint8_t *a, const uint8_t *b, size_t columns) {     \
+        return pq_reference_dot(PQ_##name, a, b_format, b, columns);                                         \
+    }
+
+#define KERNEL_ROW(name)                                                                                     \
+    {.quantize = pq_quantize_##name##_scalar,                                                                \
+     .dequantize = pq_dequantize_##name##_scalar,                                                            \
+     .dot_q8_0 = pq_dot_##name##_q8_0_scalar,                                                                \
+     .dot_self = pq_dot_##name##_self_scalar,                                                                \
+     .dot_float = pq_dot_##name##_float_scalar},
+
+PQ_FORMATS(DEFINE_KERNELS)
+
+// No panels and no tiles: pq_linear hands this ISA's work to pq_reference_linear.
+const pq_kernels pq_kernels_scalar = {
+    .widen = pq_reference_widen, .narrow = pq_reference_narrow, .formats = {PQ_FORMATS(KERNEL_ROW)}};

@@ -1,0 +1,191 @@
+// ggml's searches for a group's scale. The order of every sum and product is part of the result.
+#include "reference.h"
+
+// For codes l, the least-squares scale is xl / ll, and it lowers the squared error by xl^2 / ll.
+typedef struct {
+    float xl, ll;
+} moments;
+
+static moments round_all(int n, float multiplier, int low, int high, const float *x, const float *w,
+                         float *l) {
+    moments m = {0, 0};
+    for (int i = 0; i < n; i++) {
+        l[i] = nearest(multiplier * x[i], low, high);
+        m.xl += w[i] * x[i] * l[i];
+        m.ll += w[i] * l[i] * l[i];
+    }
+    return m;
+}
+
+static float fitted_scale(moments m) { return m.ll > 0 ? m.xl / m.ll : 0; }
+
+static void store_codes(int n, const float *l, int zero, uint8_t *codes) {
+    for (int i = 0; i < n; i++) codes[i] = (uint8_t)((int)l[i] + zero);
+}
+
+static float all_zero(int n, uint8_t *codes) {
+    memset(codes, 0, n);
+    return 0;
+}
+
+// Sends the extreme to several places near the lowest code.
+float pq_search_reach(int n, int zero, const float *x, const float *w, uint8_t *codes) {
+    const float extreme = extreme_of(n, x);
+    if (fabsf(extreme) < NEGLIGIBLE) return all_zero(n, codes);
+    float l[MAX_BLOCK];
+    moments m = round_all(n, (float)-zero / extreme, -zero, zero - 1, x, w, l);
+    float scale = fitted_scale(m), gain = scale * m.xl;
+    store_codes(n, l, zero, codes);
+    for (int step = -REACH_TRIES; step <= REACH_TRIES; step++) {
+        if (step == 0) continue;
+        m = round_all(n, -((float)zero + 0.1f * (float)step) / extreme, -zero, zero - 1, x, w, l);
+        if (m.ll > 0 && m.xl * m.xl > gain * m.ll) {
+            scale = m.xl / m.ll;
+            gain = scale * m.xl;
+            store_codes(n, l, zero, codes);
+        }
+    }
+    return scale;
+}
+
+// Moves one code at a time to where the others' best scale would put it, as long as that helps.
+static float refine(int n, int low, int high, const float *x, const float *w, float *l, moments m) {
+    const bool is_signed = low < 0; // ggml tests the sums at different points for the two kinds
+    for (int pass = 0; pass < REFINE_PASSES; pass++) {
+        for (int i = 0; i < n; i++) {
+            const moments rest = {m.xl - w[i] * x[i] * l[i], m.ll - w[i] * l[i] * l[i]};
+            const float moved = nearest(x[i] * rest.ll / rest.xl, low, high);
+            const moments with = {rest.xl + w[i] * x[i] * moved, rest.ll + w[i] * moved * moved};
+            if (rest.xl > 0 && (is_signed ? with.ll : rest.ll) > 0 && moved != l[i] &&
+                with.xl * with.xl * m.ll > m.xl * m.xl * with.ll) {
+                l[i] = moved;
+                m = with;
+            }
+        }
+    }
+    return fitted_scale(m);
+}
+
+float pq_search_refine(int n, int zero, const float *x, const float *w, uint8_t *codes) {
+    const float extreme = extreme_of(n, x);
+    if (fabsf(extreme) < NEGLIGIBLE) return all_zero(n, codes);
+    float l[MAX_BLOCK];
+    const moments m = round_all(n, (float)-zero / extreme, -zero, zero - 1, x, w, l);
+    const float scale = refine(n, -zero, zero - 1, x, w, l, m);
+    store_codes(n, l, zero, codes);
+    return scale;
+}
+
+static float sub_error(int n, int top, float multiplier, const float *x, const float *w) {
+    float error = 0;
+    for (int i = 0; i < n; i++) {
+        const float miss = x[i] - 1 / multiplier * nearest(multiplier * x[i], 0, top);
+        error += w[i] * miss * miss;
+    }
+    return error;
+}
+
+// For values that are not negative: a superblock's scales or offsets.
+float pq_search_subs(int n, int top, const float *x, const float *w, uint8_t *codes) {
+    float min, max, l[MAX_GROUPS];
+    range_of(n, x, &min, &max);
+    if (max < NEGLIGIBLE) return all_zero(n, codes);
+    float best = (float)top / max, least = sub_error(n, top, best, x, w);
+    for (int step = -SUB_TRIES; step <= SUB_TRIES; step++) {
+        const float multiplier = (0.1f * (float)step + (float)top) / max;
+        const float error = sub_error(n, top, multiplier, x, w);
+        if (error < least) {
+            least = error;
+            best = multiplier;
+        }
+    }
+    const float scale = refine(n, 0, top, x, w, l, round_all(n, best, 0, top, x, w, l));
+    store_codes(n, l, 0, codes);
+    return scale;
+}
+
+static float span_error(int n, bool absolute, float scale, float offset, const float *x, const float *w,
+                        const float *l) {
+    float error = 0;
+    for (int i = 0; i < n; i++) {
+        const float miss = scale * l[i] + offset - x[i];
+        error += w[i] * (absolute ? fabsf(miss) : miss * miss);
+    }
+    return error;
+}
+
+// Spans the group with more or fewer codes, and fits a scale and an offset to each try. The offset is never
+// above 0, and each try starts from the best one so far.
+float pq_search_span(int n, int top, pq_span_search how, const float *x, const float *w, uint8_t *codes,
+                     float *offset) {
+    float max, sum_w = 0, sum_x = 0, l[MAX_BLOCK];
+    range_of(n, x, offset, &max);
+    if (*offset > 0) *offset = 0;
+    if (max == *offset) return all_zero(n, codes);
+    const float first = (float)top / (max - *offset);
+    for (int i = 0; i < n; i++) {
+        sum_w += w[i];
+        sum_x += w[i] * x[i];
+        l[i] = nearest(first * (x[i] - *offset), 0, top);
+    }
+    float scale = 1 / first, least = span_error(n, how.absolute, scale, *offset, x, w, l);
+    store_codes(n, l, 0, codes);
+    for (int step = 0; step <= how.last; step++) {
+        const float multiplier = (how.first + how.step * (float)step + (float)top) / (max - *offset);
+        float sum_l = 0, sum_ll = 0, sum_xl = 0;
+        for (int i = 0; i < n; i++) {
+            l[i] = nearest(multiplier * (x[i] - *offset), 0, top);
+            sum_l += w[i] * l[i];
+            sum_ll += w[i] * l[i] * l[i];
+            sum_xl += w[i] * l[i] * x[i];
+        }
+        const float determinant = sum_w * sum_ll - sum_l * sum_l;
+        float slope = (sum_w * sum_xl - sum_x * sum_l) / determinant;
+        float intercept = (sum_ll * sum_x - sum_l * sum_xl) / determinant;
+        if (intercept > 0) {
+            intercept = 0;
+            slope = sum_xl / sum_ll;
+        }
+        const float error = span_error(n, how.absolute, slope, intercept, x, w, l);
+        if (determinant > 0 && error < least) {
+            least = error;
+            scale = slope;
+            *offset = intercept;
+            store_codes(n, l, 0, codes);
+        }
+    }
+    return scale;
+}
+
+// Of 16 rising levels. A tie goes up.
+int pq_nearest_level(const int8_t *levels, float value) {
+    int index = 0;
+    while (index < 15 && value >= 0.5f * (float)(levels[index] + levels[index + 1])) index++;
+    return index;
+}
+
+static moments level_moments(int n, const int8_t *levels, float multiplier, const float *x, const float *w) {
+    moments m = {0, 0};
+    for (int i = 0; i < n; i++) {
+        const float level = levels[pq_nearest_level(levels, multiplier * x[i])];
+        m.xl += w[i] * level * x[i];
+        m.ll += w[i] * level * level;
+    }
+    return m;
+}
+
+// Sends the extreme past the highest level, and then to several places near the lowest.
+float pq_search_levels(int n, const int8_t *levels, const float *x, const float *w) {
+    const float extreme = extreme_of(n, x);
+    if (fabsf(extreme) < NEGLIGIBLE) return 0;
+    moments m = level_moments(n, levels, 1 / (-extreme / levels[0]), x, w);
+    float scale = fitted_scale(m), gain = scale * m.xl;
+    for (int step = -LEVEL_TRIES; step <= LEVEL_TRIES; step++) {
+        m = level_moments(n, levels, (float)(step + levels[0]) / extreme, x, w);
+        if (m.ll > 0 && m.xl * m.xl > gain * m.ll) {
+            scale = m.xl / m.ll;
+            gain = scale * m.xl;
+        }
+    }
+    return scale;
+}

@@ -1,0 +1,3 @@
+#include "kernels.h"
+
+const pq_kernels pq_kernels_avx = {.fallback = &pq_kernels_scalar};
