@@ -1,0 +1,53 @@
+"""Block quantization with hand-written SIMD kernels: ggml's bytes, faster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .core.codec import dequantize, quantize
+from .core.dot import *  # noqa: F403 - vec_dot, and one vec_dot_<format> per format
+from .core.dot import __all__ as _dots
+from .core.matmul import linear
+from .core.methods import methods
+from .core.packing import pack
+from .core.registry import formats, isas
+from .core.tensor import PackedTensor, QTensor
+from .version import __version__
+
+# The upper floors load on first use, so that importing pyquant needs numpy and cffi alone.
+_HOMES = {
+    "verify": ".checks",
+    "compare": ".analysis",
+    "error_stats": ".analysis",
+    "ActivationStats": ".analysis.activations",
+    "load": ".files",
+    "save": ".files",
+    "quantize_file": ".files",
+}
+_SUBMODULES = ("testing", "torch")
+
+if TYPE_CHECKING:
+    from .analysis import compare as compare
+    from .analysis import error_stats as error_stats
+    from .analysis.activations import ActivationStats as ActivationStats
+    from .checks import verify as verify
+    from .files import load as load
+    from .files import quantize_file as quantize_file
+    from .files import save as save
+
+__all__ = ["PackedTensor", "QTensor", "__version__", "dequantize", "formats", "isas", "linear", "methods"]
+__all__ += ["pack", "quantize"]
+__all__ += _dots
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pyquant' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES})

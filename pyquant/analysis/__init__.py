@@ -1,0 +1,1 @@
+"""Floor 2: error statistics and comparison."""

@@ -1,0 +1,50 @@
+"""Floor 5, the command line. Each command is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..version import __version__
+
+# Only the module of the command that runs is imported.
+COMMANDS = {
+    "info": "show the version, the ISAs that this CPU runs and the formats",
+    "verify": "check every kernel against the scalar reference",
+    "bench": "time every kernel on every ISA",
+    "quantize": "quantize a model file to GGUF",
+    "inspect": "list a model file's metadata and tensors, and check its scales",
+    "stats": "show what quantizing a model would cost, tensor by tensor",
+    "compare": "say whether two sets of tensors match, and where they first differ",
+    "calibrate": "observe a model on some text, for an importance matrix and activation scales",
+    "perplexity": "measure what quantizing costs a language model",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. Returns 0 if all is fine, 1 if a check failed, and 2 for bad input."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="pyquant", description="Block quantization, in ggml's formats.")
+    parser.add_argument("--version", action="version", version=f"pyquant {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {
+        name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()
+    }
+    name = words[0] if words and words[0] in COMMANDS else parser.parse_args(words).command
+    try:
+        command = import_module(f".{name}", __name__)
+        command.configure(parsers[name])
+        parsers[name].add_argument("--json", action="store_true", help="print the report as JSON")
+        return int(command.run(parsers[name].parse_intermixed_args(words[1:])) or 0)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        from .output import printable
+
+        print(f"pyquant {name}: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"pyquant {name}: interrupted", file=sys.stderr)
+        return 130

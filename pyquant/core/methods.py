@@ -1,0 +1,110 @@
+"""The ways of choosing a scale: which suit a format, and what each needs."""
+
+import functools
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._native import ffi, lib
+from .arrays import Floats, as_array
+from .registry import Format, FormatLike, find_format
+
+METHODS = (
+    "ggml",
+    "full_range",
+    "symmetric",
+    "tie_break",
+    "best_of_two",
+    "min_max",
+    "rmse",
+    "mad",
+    "weighted",
+)
+_IGNORE_ERROR = ("full_range", "symmetric", "tie_break", "min_max")  # so importance has nothing to weight
+
+# The searches' sums stay finite below the first, and hold no information below the second.
+_LARGEST_IMPORTANCE = 1e15
+_NO_IMPORTANCE = 1e-30
+
+
+class Rule(NamedTuple):
+    method: str
+    c: Any  # a pq_rule with no importance
+    cost: float  # nanoseconds per weight on a vector path, roughly
+
+
+def methods(format: FormatLike, *, importance: bool = False) -> list[str]:
+    """The methods that suit a format, its default first; with `importance`, those that take one."""
+    spec = find_format(format)
+    names = ["ggml"] if spec.ggml_type is not None else []
+    if not spec.has_sub_scales and not spec.levels:
+        if spec.has_offset:
+            names += ["min_max", "rmse", "weighted"]
+        else:
+            names += ["full_range", "symmetric", "tie_break", "best_of_two", "rmse", "mad", "weighted"]
+    if importance:
+        names = [name for name in names if name not in _IGNORE_ERROR]
+    # ggml's rule for q2_0 never uses the top code, so it suits only ternary weights.
+    return sorted(names, key=lambda name: not (spec.name == "q2_0" and name == "best_of_two"))
+
+
+def _number(name: str, value: object, low: float, high: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value}")
+    return float(value)
+
+
+@functools.lru_cache(maxsize=256)
+def find_rule(
+    format: str, method: str | None, importance: bool, divisor: float | None, threshold: float | None
+) -> Rule:
+    spec, choices = find_format(format), methods(format, importance=importance)
+    if method is not None and not isinstance(method, str):
+        raise TypeError(f"method is a name such as {choices[0]!r}, not {type(method).__name__}")
+    name = choices[0] if method is None else method.lower()
+    if method is None and divisor is not None:
+        name = "full_range"
+    if name not in choices:
+        fault = "cannot use importance" if name in methods(format) else f"is not a method for {format}"
+        raise ValueError(f"{name!r} {fault}; choose from {', '.join(choices)}")
+    for option, value, owner in (("divisor", divisor, "full_range"), ("threshold", threshold, "tie_break")):
+        if value is not None and name != owner:
+            raise ValueError(f"{option}= belongs to method={owner!r}, not {name!r}")
+
+    parameter = 0.0
+    if name == "full_range":
+        end = 1 << (spec.bits - 1)
+        parameter = end if divisor is None else _number(f"divisor for {format}", divisor, end / 2, end * 2)
+    elif name == "tie_break":
+        parameter = 64 if threshold is None else _number("threshold", threshold, 1e-30, math.inf)
+    searches = importance or spec.has_sub_scales or name in ("rmse", "mad", "weighted") or format == "iq4_nl"
+    rule = ffi.new("pq_rule *", (getattr(lib, f"PQ_{name.upper()}"), parameter))
+    return Rule(name, rule, 3.0 if searches else 0.1)
+
+
+def prepare_importance(importance: object, spec: Format, shape: tuple[int, ...]) -> Floats:
+    """One row of importance, or one per expert. A group with none at all counts as having 1."""
+    given = as_array(importance, "importance")
+    if given.dtype.kind not in "fiub" and given.dtype.name != "bfloat16":
+        raise TypeError(f"importance must be numbers, not {given.dtype}")
+    columns, experts = shape[-1], shape[:-2]
+    allowed = [(columns,), (*experts, columns), (1, columns), (math.prod(experts) * columns,)]
+    if given.shape not in allowed:
+        wanted = f"({columns},)" + (f" or, per expert, {allowed[1]}" if experts else "")
+        raise ValueError(
+            f"importance for weights of shape {shape} must have shape {wanted}, not {given.shape}"
+        )
+    values = given.astype(np.float64)
+    wrong = ~((values >= 0) & (values <= _LARGEST_IMPORTANCE))
+    if wrong.any():
+        where = tuple(np.argwhere(wrong)[0].tolist())
+        raise ValueError(
+            f"importance{list(where)} is {values[where]}; each must be from 0 to {_LARGEST_IMPORTANCE:g}"
+        )
+    groups = values.astype(np.float32, order="C").reshape(-1, spec.group_size)
+    groups[groups.max(axis=1) < _NO_IMPORTANCE] = 1
+    return groups.reshape(-1, max(columns, 1))

@@ -1,0 +1,111 @@
+"""The formats and ISAs that the C tables list, and finding them by name."""
+
+import os
+from enum import Enum
+from typing import NamedTuple
+
+from .._native import ffi, lib
+
+FormatLike = str | Enum  # a name in any case, or a gguf.GGMLQuantizationType
+
+
+class Format(NamedTuple):
+    id: int
+    name: str
+    ggml_type: int | None  # None for the research formats
+    block_size: int
+    block_bytes: int
+    group_size: int  # weights that share one scale
+    bits: int
+    zero: int  # the code that means 0
+    levels: tuple[int, ...] | None  # what each code means, where that is not code - zero
+    has_offset: bool
+    has_sub_scales: bool
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.block_bytes / self.block_size
+
+    def data_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the bytes that hold weights of this shape."""
+        if not shape:
+            raise ValueError(f"{self.name} needs an array with at least one axis, not a single number")
+        if shape[-1] % self.block_size:
+            raise ValueError(
+                f"the last axis of shape {shape} is {shape[-1]}, which is not a multiple of {self.name}'s "
+                f"block size, {self.block_size}; pad it, or use a format whose blocks divide it"
+            )
+        return (*shape[:-1], shape[-1] // self.block_size * self.block_bytes)
+
+
+def _describe(index: int) -> Format:
+    c = lib.pq_describe_format(index)
+    return Format(
+        index,
+        ffi.string(c.name).decode(),
+        c.ggml_type if c.ggml_type >= 0 else None,
+        c.block_size,
+        c.block_bytes,
+        c.group_size,
+        c.bits,
+        c.zero,
+        tuple(c.levels[0 : 1 << c.bits]) if c.levels else None,
+        bool(c.has_offset),
+        bool(c.has_sub_scales),
+    )
+
+
+FORMATS = {spec.name: spec for spec in map(_describe, range(lib.pq_format_count()))}
+
+
+def formats() -> list[str]:
+    """The formats' names."""
+    return list(FORMATS)
+
+
+def find_format(format: FormatLike) -> Format:
+    name = format.name if isinstance(format, Enum) else format
+    if not isinstance(name, str):
+        raise TypeError(f"a format is a name such as 'q4_0', not {type(format).__name__}")
+    spec = FORMATS.get(name) or FORMATS.get(name.lower())
+    if spec is None:
+        raise ValueError(f"unknown format {name!r}; choose from {', '.join(FORMATS)}")
+    return spec
+
+
+# Every ISA that pyquant knows, best first. A name's position is its id in C.
+ALL_ISAS = [ffi.string(lib.pq_isa_name(index)).decode() for index in range(lib.pq_isa_count())]
+SCALAR = ALL_ISAS.index("scalar")
+
+_WHY_NOT = {
+    lib.PQ_CPU_LACKS_IT: "this CPU lacks it",
+    lib.PQ_COMPILER_LACKED_IT: "the compiler that built pyquant was too old for it",
+    lib.PQ_OTHER_ARCHITECTURE: "it is for another architecture",
+}
+_STATES = {name: lib.pq_isa_status(index) for index, name in enumerate(ALL_ISAS)}
+UNAVAILABLE = {name: _WHY_NOT[state] for name, state in _STATES.items() if state != lib.PQ_RUNNABLE}
+_RUNNABLE = {name: index for index, name in enumerate(ALL_ISAS) if name not in UNAVAILABLE}
+
+# `isa=` -> id, for the quick look-up. None is absent if PYQUANT_ISA is wrong, which the first call reports.
+ISA_IDS: dict[str | None, int] = {}
+
+
+def find_isa(isa: str | None) -> int:
+    """The id of the ISA that a call runs on."""
+    if isa is not None and not isinstance(isa, str):
+        raise TypeError(f"isa is a name such as 'scalar', not {type(isa).__name__}")
+    if isa not in ISA_IDS:
+        given = isa if isa is not None else os.environ.get("PYQUANT_ISA") or next(iter(_RUNNABLE))
+        name = given.strip().lower()
+        if name not in _RUNNABLE:
+            source = "PYQUANT_ISA" if isa is None else "isa"
+            reason = UNAVAILABLE.get(name, "no ISA has that name")
+            raise ValueError(f"{source}={given!r} cannot run: {reason}; choose from {', '.join(_RUNNABLE)}")
+        ISA_IDS[isa] = _RUNNABLE[name]
+    return ISA_IDS[isa]
+
+
+def isas() -> list[str]:
+    """The ISAs that this CPU runs: the default first, and "scalar" last unless it is the default."""
+    default = ALL_ISAS[find_isa(None)]
+    return sorted(_RUNNABLE, key=lambda name: name != default)

@@ -1,0 +1,196 @@
+"""Quantized tensors: ggml's bytes with a format and a shape, and their packed form."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._native import ffi
+from .arrays import BYTE_ARRAY, UINT8, Array, Bytes, Floats, from_buffer
+from .registry import Format, FormatLike, find_format
+
+_MATRIX = ffi.typeof("pq_matrix *")
+
+
+class Quantized:
+    """What plain and packed tensors share. Neither is ever decoded behind an operator."""
+
+    __slots__ = ("_bytes", "_lanes", "_matrix", "_pointer", "_shape", "_spec")
+    __array_ufunc__ = None
+
+    _bytes: Bytes
+    _lanes: int  # 0 for ggml's layout
+    _shape: tuple[int, ...]
+    _spec: Format
+    _matrix: Any  # the pq_matrix that C reads, or None until it is needed
+    _pointer: Any  # keeps the bytes where _matrix says they are
+
+    def _describe(self) -> Any:
+        self._pointer = from_buffer(BYTE_ARRAY, self._bytes)
+        rows, columns = math.prod(self._shape[:-1]), self._shape[-1]
+        self._matrix = ffi.new(_MATRIX, (self._pointer, rows, columns, self._spec.id, self._lanes))
+        return self._matrix
+
+    @property
+    def format(self) -> str:
+        return self._spec.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes.nbytes
+
+    @property
+    def T(self) -> Transposed:
+        """For `x @ w.T`."""
+        return Transposed(self)
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(format={self.format!r}, shape={self._shape}, nbytes={self.nbytes})"
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a quantized tensor cannot be decoded without a copy")
+        return np.asarray(codec.dequantize(self), dtype)
+
+    def __matmul__(self, x: Any) -> Floats:
+        return matmul.weights_times(self, x)
+
+    def __rmatmul__(self, x: Any) -> Floats:
+        if len(self._shape) != 1:
+            raise TypeError("x @ w would sum across blocks; use x @ w.T, or quantize the transposed weights")
+        return matmul.linear(x, self)
+
+
+class Transposed:
+    """`w.T`: good only as the right side of `@`."""
+
+    __slots__ = ("T",)
+    __array_ufunc__ = None
+
+    def __init__(self, weights: Quantized) -> None:
+        self.T = weights
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.T.shape[::-1]
+
+    def __rmatmul__(self, x: Any) -> Floats:
+        return matmul.linear(x, self.T)
+
+    def __repr__(self) -> str:
+        return f"{self.T!r}.T"
+
+
+class QTensor(Quantized):
+    """Weights of `shape` in ggml's bytes. `data` is any contiguous buffer, and is not copied."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, format: FormatLike, shape: int | Sequence[int]) -> None:
+        spec = find_format(format)
+        shape = tuple(map(operator.index, shape if isinstance(shape, Sequence | np.ndarray) else (shape,)))
+        if min(shape, default=0) < 0:
+            raise ValueError(f"shape {shape} has a negative length")
+        data_shape = spec.data_shape(shape)
+        raw = as_bytes(data, "data")
+        if raw.size != math.prod(data_shape):
+            raise ValueError(
+                f"{spec.name} of shape {shape} takes {math.prod(data_shape)} bytes, not {raw.size}"
+            )
+        self._bytes, self._spec, self._shape = raw.reshape(data_shape), spec, shape
+        self._lanes, self._matrix = 0, None
+
+    @property
+    def data(self) -> Bytes:
+        """The bytes, of shape `shape[:-1] + (bytes per row,)`."""
+        return self._bytes.view()
+
+    def __getitem__(self, index: Any) -> QTensor:
+        """Whole rows. A run of them is a view; a stepped slice or a list of indices is a copy."""
+        parts = index if isinstance(index, tuple) else (index,)
+        axes = sum(np.ndim(p) if getattr(p, "dtype", None) == np.bool_ else 1 for p in parts)
+        if axes >= len(self._shape) or any(part is Ellipsis or part is None for part in parts):
+            raise IndexError("a QTensor is indexed by whole rows; dequantize it to reach into the last axis")
+        rows = np.ascontiguousarray(self._bytes[index])
+        return wrap(rows, self._spec, (*rows.shape[:-1], self._shape[-1]))
+
+    def __iter__(self) -> Iterator[QTensor]:
+        if len(self._shape) == 1:
+            raise TypeError("a single quantized row has no rows to go through; dequantize it first")
+        return (self[row] for row in range(len(self)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QTensor, (self._bytes, self.format, self._shape)
+
+
+class PackedTensor(Quantized):
+    """Weights laid out for this CPU's matrix products, from `pyquant.pack`."""
+
+    __slots__ = ("_isa",)
+    _isa: int
+
+    def __init__(self) -> None:
+        raise TypeError("make a PackedTensor with pyquant.pack")
+
+    def unpack(self) -> QTensor:
+        """The same weights in ggml's layout, exactly."""
+        return packing.unpack(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The layout is this CPU's own, so it is never stored.
+        return packing.pack, (self.unpack(),)
+
+
+def wrap(data: Bytes, spec: Format, shape: tuple[int, ...]) -> QTensor:
+    """A QTensor over contiguous bytes that are known to fit."""
+    tensor = object.__new__(QTensor)
+    tensor._bytes = data
+    tensor._spec = spec
+    tensor._shape = shape
+    tensor._lanes = 0
+    tensor._matrix = None
+    return tensor
+
+
+def as_bytes(data: Any, what: str) -> Bytes:
+    """A flat view of a buffer. While it lives, the buffer cannot be resized or closed."""
+    if isinstance(data, np.ndarray):
+        if data.dtype.kind not in "uiV" or data.dtype.hasobject or data.dtype.name == "bfloat16":
+            raise TypeError(f"{what} must be raw block bytes, not {data.dtype}; pyquant.quantize makes them")
+        return np.ascontiguousarray(data).reshape(-1).view(UINT8)
+    try:
+        return np.frombuffer(data, UINT8)
+    except TypeError:
+        raise TypeError(f"{what} must be a buffer of block bytes, not {type(data).__name__}") from None
+    except BufferError:
+        raise ValueError(f"{what} must be a contiguous buffer") from None
+
+
+def check_weights(w: object, what: str) -> Quantized:
+    if not isinstance(w, Quantized):
+        raise TypeError(f"{what} must be a QTensor, not {type(w).__name__}; pyquant.quantize makes one")
+    return w
+
+
+# These modules are built on the classes above, and the classes' operators call them.
+from . import codec, matmul, packing  # noqa: E402
