@@ -39,6 +39,9 @@ ARCHITECTURES = {
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 MSVC_FLAGS = ["/std:c11", "/O2", "/fp:precise", "/GL-"]
 
+# CFLAGS comes before the flags above, so it cannot undo them. This comes after, for sanitizers and the like.
+LAST_FLAGS = os.environ.get("PYQUANT_CFLAGS", "").split()
+
 CSRC = Path("csrc")
 
 
@@ -46,6 +49,14 @@ def declarations(header: Path) -> str:
     """The header as cffi reads it: our own includes inlined, and no other directive."""
     text = re.sub(r'#include "(.+)"', lambda m: declarations(header.parent / m[1]), header.read_text())
     return re.sub(r"(?m)^#.*$", "", text)
+
+
+def sources(isas: dict[str, list[str]]) -> list[tuple[Path, list[str]]]:
+    """Each file to compile and its own flags, given those of the ISAs to build."""
+    built = [f"-DPQ_BUILT_{name}=1" for name in isas]
+    files = [(CSRC / ISAS[name].folder / f"{name}.c", flags) for name, flags in isas.items()]
+    files += [(c, built) for c in sorted(CSRC.rglob("*.c")) if c.parent.name not in ARCHITECTURES]
+    return [(source, flags + LAST_FLAGS) for source, flags in files]
 
 
 class BuildKernels(build_ext):
@@ -82,11 +93,8 @@ class BuildKernels(build_ext):
                 self.warn(f"this compiler is too old for {name}; building without it")
                 del isas[name]
 
-        built = [f"-DPQ_BUILT_{name}=1" for name in isas]
-        jobs = [(CSRC / ISAS[name].folder / f"{name}.c", flags) for name, flags in isas.items()]
-        jobs += [(c, built) for c in sorted(CSRC.rglob("*.c")) if c.parent.name not in ARCHITECTURES]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            ext.extra_objects = list(pool.map(lambda job: compile_file(*job), jobs))
+            ext.extra_objects = list(pool.map(lambda job: compile_file(*job), sources(isas)))
 
         ffi = FFI()
         ffi.cdef(declarations(CSRC / "pyquant.h"))
