@@ -1,0 +1,110 @@
+"""PYQUANT_CHECK=1: every call is made again on the scalar reference, and a mismatch raises."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..core import codec, dot, matmul, packing
+from ..core.arrays import FLOAT32, Array, as_floats
+from ..core.registry import ALL_ISAS, FORMATS, SCALAR, find_isa
+from ..core.tensor import QTensor, wrap
+from . import model
+from .judge import Bound, same_blocks, same_floats, term_sizes
+
+Arguments = dict[str, Any]
+Judge = Callable[[Arguments, Any, Any], str | None]  # of the call, the reference's result and the ISA's
+
+_SLAB = 1 << 20  # weights whose sizes are held at a time
+
+
+def _quantize(call: Arguments, expected: QTensor, actual: QTensor) -> str | None:
+    return same_blocks(expected._spec, expected.data, actual.data)
+
+
+def _floats(call: Arguments, expected: Array, actual: Array) -> str | None:
+    return same_floats(call["q"]._spec if "q" in call else None, expected, actual)
+
+
+def _pack(call: Arguments, expected: Any, actual: Any) -> str | None:
+    return _quantize(call, expected.unpack(), actual.unpack())
+
+
+def _float32(x: object) -> Array:
+    return as_floats(x, "x").astype(FLOAT32)
+
+
+def _dot(format: str, call: Arguments, expected: float, actual: float) -> str | None:
+    a, b = dot._first_row(call["a"], FORMATS.get(format)), call["b"]
+    if not a.size:
+        return same_floats(None, np.array(expected), np.array(actual))
+    b = dot._raw_second_row(b, a) if dot._is_raw(b) else b
+    sizes = term_sizes(b) if isinstance(b, QTensor) else np.abs(_float32(b)).reshape(1, -1)
+    bound = Bound.of(model.product(sizes, term_sizes(a)), a.size, not isinstance(b, QTensor))
+    return bound.judge(np.array([[expected]]), np.array([[actual]]))
+
+
+def _linear(call: Arguments, expected: Array, actual: Array) -> str | None:
+    w, floats = packing.unpack(call["w"]), call.get("activations") == "float32"
+    if not w.size or not actual.size:
+        return same_floats(None, expected, actual)
+    columns = w.shape[-1]
+    w = wrap(w.data.reshape(w.size // columns, -1), w._spec, (w.size // columns, columns))
+    x = _float32(call["x"]).reshape(-1, columns)
+    sizes = np.abs(x if floats else model.round_activations(x, call.get("activation_scale")))
+    step = _SLAB // columns + 1
+    total = np.hstack([model.product(sizes, term_sizes(w[r : r + step])) for r in range(0, len(w), step)])
+    if call.get("bias") is not None:
+        total += np.abs(_float32(call["bias"]))
+    return Bound.of(total, columns, floats).judge(expected.reshape(total.shape), actual.reshape(total.shape))
+
+
+def _checked(function: Callable[..., Any], judge: Judge) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def checked(*args: Any, **options: Any) -> Any:
+        isa = find_isa(options.get("isa"))
+        if isa == SCALAR:
+            return function(*args, **options)
+        again = {**options, "isa": "scalar"}
+        try:
+            actual = function(*args, **options)
+        except ValueError as refusal:
+            function(*args, **again)  # which raises the same, if the refusal was right
+            problem: str | None = f"only the reference accepts the input: {refusal}"
+        else:
+            if isinstance(out := options.get("out"), np.ndarray | QTensor):
+                again["out"] = np.empty_like(out) if isinstance(out, np.ndarray) else None
+            expected = function(*args, **again)
+            with np.errstate(all="ignore"):
+                problem = judge(signature.bind(*args, **options).arguments, expected, actual)
+        if problem:
+            raise AssertionError(
+                f"PYQUANT_CHECK: {function.__name__} on {ALL_ISAS[isa]} disagrees with the scalar reference: "
+                f"{problem}. Run `pyquant verify`; PYQUANT_ISA chooses another path"
+            )
+        return actual
+
+    return checked
+
+
+def check_every_call() -> None:
+    """Puts a checking twin in place of each core call, wherever in the package it has been imported."""
+    judges: dict[Any, Judge] = {
+        codec.quantize: _quantize,
+        codec.dequantize: _floats,
+        codec.convert: _floats,
+        matmul.linear: _linear,
+        packing.pack: _pack,
+    }
+    judges |= {getattr(dot, n): functools.partial(_dot, n.removeprefix("vec_dot_")) for n in dot.__all__}
+    twins = {id(function): _checked(function, judge) for function, judge in judges.items()}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "pyquant":
+            vars(module).update(
+                {key: twins[id(old)] for key, old in vars(module).items() if id(old) in twins}
+            )

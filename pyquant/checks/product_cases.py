@@ -1,0 +1,197 @@
+"""The cases for the kernels that sum: the dots and linear."""
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
+
+from .._native import ffi, lib
+from ..core.arrays import Array, Bytes, Floats
+from ..core.registry import FORMATS, Format
+from ..core.tensor import QTensor
+from . import inputs, model
+from .case import C_TYPES, Case, Cases, against
+from .codec_cases import matrix, packed
+from .judge import Bound, term_sizes
+from .memory import Buffers
+
+_DOT_TAILS = range(1, 35)  # blocks
+# Kernels have up to 16 rows a panel, and up to 4 panels and 12 tokens a tile. They change to another tile by
+# 32 tokens, and work on up to 2048 columns at a time.
+_ROWS, _TOKENS, _CHUNK = 127, 48, 2048
+
+
+def _sizes(spec: Format, data: Bytes) -> Array:
+    return term_sizes(
+        QTensor(data, spec.name, (len(data), data.shape[1] // spec.block_bytes * spec.block_size))
+    )
+
+
+def _dot(spec: Format, a: Bytes, other: Format | None, b: Array, kind: str) -> Case:
+    """`a` and `b` are matrices of one row. `b` is floats where `other` is None."""
+
+    def call(isa: int, buffers: Buffers, threads: int) -> Array:
+        left, right = matrix(spec, buffers.put(a), a), buffers.put(b)
+        if other is None:
+            return np.array([[lib.pq_dot_float(isa, left, right)]])
+        return np.array([[lib.pq_dot(isa, left, matrix(other, right, b))]])
+
+    def by_numpy() -> Array:
+        return model.product(model.decode(other.name, b) if other else b, model.decode(spec.name, a))
+
+    sizes = _sizes(spec, a)
+    total = model.product(_sizes(other, b) if other else np.abs(b), sizes)
+    judge = Bound.of(total, sizes.size, other is None).judge
+    return Case(f"{sizes.size} columns, {kind}", call, judge, against(judge, by_numpy))
+
+
+def _dots(rng: Generator, spec: Format, other: Format | None) -> Cases:
+    unit = max(spec.block_size, other.block_size if other else 0)
+    mine, theirs = unit // spec.block_size, unit // other.block_size if other else unit
+    lengths = [*_DOT_TAILS, 4096 // unit + 1, 20_000 // unit]
+    lefts = inputs.tame_blocks(rng, spec, len(lengths), max(lengths) * mine)
+    rights: Array
+    extremes: Array
+    if other:
+        rights = inputs.tame_blocks(rng, other, len(lengths), max(lengths) * theirs)
+        extremes = inputs.extreme_blocks(rng, other, 9 * theirs)
+    else:
+        rights = rng.standard_normal((len(lengths), max(lengths) * unit), np.float32)
+        extremes = inputs.activations(rng, 2, 9 * unit).astype(np.float32)
+
+    def cut(rows: Array, row: int, length: int) -> Array:
+        return rows[row, None, : rows.shape[1] // max(lengths) * length]
+
+    for row, length in enumerate(lengths):
+        yield _dot(spec, cut(lefts, row, length), other, cut(rights, row, length), "arbitrary codes")
+    for a, b in itertools.product(inputs.extreme_blocks(rng, spec, 9 * mine), extremes):
+        yield _dot(spec, a[None], other, b[None], "extreme codes")
+    for length in range(1, 9):
+        a = inputs.wild_blocks(rng, spec, 1, length * mine)
+        if other:
+            yield _dot(spec, a, other, inputs.wild_blocks(rng, other, 1, length * theirs), "arbitrary bytes")
+        else:
+            b = cut(rights, length, length).copy()
+            yield _dot(spec, a, None, b, "arbitrary bytes")
+            b[0, rng.integers(b.size)] = rng.choice([np.nan, np.inf])
+            yield _dot(spec, cut(lefts, length, length), None, b, "one value not finite")
+
+
+def dot_q8_0(rng: Generator, spec: Format) -> Cases:
+    return _dots(rng, spec, FORMATS["q8_0"])
+
+
+def dot_self(rng: Generator, spec: Format) -> Cases:
+    return _dots(rng, spec, spec)
+
+
+def dot_float(rng: Generator, spec: Format) -> Cases:
+    return _dots(rng, spec, None)
+
+
+@dataclass
+class _Product:
+    """One call of linear. Any of its first rows by any of its first tokens make a smaller one."""
+
+    spec: Format
+    w: Bytes
+    x: Array
+    float_type: str
+    rounding: int
+    static_scale: float
+    bias: Floats | None
+
+    @cached_property
+    def _activations(self) -> Floats:
+        x = model.widen(self.x)
+        return x if self.rounding == lib.PQ_KEEP_FLOAT else model.round_activations(x, self.static_scale)
+
+    @cached_property
+    def _bound(self) -> Bound:
+        total = model.product(np.abs(self._activations), _sizes(self.spec, self.w))
+        total += 0 if self.bias is None else np.abs(self.bias)
+        return Bound.of(total, self.x.shape[1], self.rounding == lib.PQ_KEEP_FLOAT)
+
+    def _by_numpy(self) -> Array:
+        y = model.product(self._activations, model.decode(self.spec.name, self.w))
+        return y if self.bias is None else y + self.bias
+
+    def _case(self, rows: int, tokens: int, pack: bool) -> Case:
+        spec, data, x = self.spec, self.w[:rows], self.x[:tokens]
+
+        def call(isa: int, buffers: Buffers, threads: int) -> Array:
+            w = packed(spec, data, isa, buffers, threads) if pack else matrix(spec, buffers.put(data), data)
+            bias = ffi.NULL if self.bias is None else buffers.put(self.bias[:rows])
+            given = buffers.put(x), C_TYPES[self.float_type], tokens, self.rounding, self.static_scale
+            if not lib.pq_linear(isa, w, *given, bias, buffers.output(tokens * rows, np.float32), threads):
+                raise MemoryError("no memory for the rounded activations")
+            return buffers.result().reshape(tokens, rows)
+
+        label = f"{tokens} {self.float_type} tokens by {rows} x {x.shape[1]}"
+        label += (", packed" if pack else "") + ("" if self.bias is None else ", bias")
+        label += f", static scale {self.static_scale:g}" if self.static_scale else ""
+        return Case(label, call, Bound(self._bound.allowed[:tokens, :rows]).judge)
+
+    def cases(self, *parts: tuple[int, int]) -> Cases:
+        """The whole, and then each (rows, tokens) of `parts`, in both layouts, from one reference."""
+        shape = len(self.w), len(self.x)
+        whole = replace(self._case(*shape, False), threaded=True)
+        whole.audit = against(whole.judge, self._by_numpy)
+        yield whole
+        yield replace(self._case(*shape, True), threaded=True, part_of_reference=whole.reference)
+        for (rows, tokens), pack in itertools.product(parts, (False, True)):
+            part = self._case(rows, tokens, pack)
+            part.part_of_reference = whole.reference[:tokens, :rows]
+            yield part
+
+
+def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
+    float_types, biased = itertools.cycle(C_TYPES), itertools.cycle([True, False, True])
+
+    def product(w: Bytes, x: Array, static_scale: float = 0) -> _Product:
+        rounding = lib.PQ_INT8_STATIC if static_scale else lib.PQ_INT8_PER_BLOCK
+        float_type = next(float_types)
+        bias = rng.normal(0, 1e-3, len(w)).astype(np.float32) if next(biased) else None
+        x = model.narrow(x, float_type)
+        return _Product(spec, w, x, float_type, rounding if int8 else lib.PQ_KEEP_FLOAT, static_scale, bias)
+
+    def sized(rows: int, tokens: int, blocks: int, static_scale: float = 0) -> _Product:
+        x = inputs.activations(rng, tokens, blocks * spec.block_size)
+        return product(inputs.tame_blocks(rng, spec, rows, blocks), x, static_scale)
+
+    # 127 rows are whole tiles, the most panels left over, and the most rows left over, at any width.
+    few = 3 if spec.block_size < 64 else 1
+    every_token = [(_ROWS, tokens) for tokens in range(1, _TOKENS)]
+    every_row = [(rows, int(_TOKENS ** rng.random())) for rows in range(1, 66)]
+    yield from sized(_ROWS, _TOKENS, few).cases(*every_token, *every_row)
+    for blocks in range(1, 10 if spec.block_size < 256 else 4):
+        yield from sized(17, 5, blocks).cases((17, 1))
+    chunk = _CHUNK // spec.block_size
+    yield from sized(33, 34, chunk + few).cases((33, 1), (33, 2), (32, 7), (17, 13))
+    yield from sized(65, 2, 2 * chunk).cases((65, 1))
+
+    columns = 3 * spec.block_size
+    level = np.ones((34, columns)) * rng.choice([-1, 1], (34, 1)) * 2048
+    level[:2] = [[1], [-1]]
+    extremes = np.tile(inputs.extreme_blocks(rng, spec, 3), (3, 1))
+    yield from product(extremes, level).cases((21, 1), (21, 4))
+    yield from product(inputs.wild_blocks(rng, spec, 35, 3), inputs.activations(rng, 34, columns)).cases(
+        (35, 2)
+    )
+    scales = [16.0, 10 ** rng.uniform(-1, 3)] if int8 else []
+    for static_scale in scales:
+        yield from sized(19, 34, 3, static_scale).cases((19, 1))
+    for static_scale in [0, *scales[:1]]:
+        x = rng.standard_normal((6, columns))
+        x[[0, 2, 5], rng.integers(columns, size=3)] = np.nan, np.inf, -np.inf
+        yield from product(inputs.tame_blocks(rng, spec, 17, 3), x, static_scale).cases((17, 1))
+
+
+def linear(rng: Generator, spec: Format) -> Cases:
+    return _linear(rng, spec, True)
+
+
+def linear_float(rng: Generator, spec: Format) -> Cases:
+    return _linear(rng, spec, False)

@@ -1,0 +1,165 @@
+"""Running every case of every chosen kernel on every chosen ISA."""
+
+import itertools
+import operator
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random import default_rng
+
+from ..core.registry import ALL_ISAS, FORMATS, SCALAR, UNAVAILABLE
+from . import codec_cases, product_cases
+from .case import Case, Cases
+from .child import Crash, in_child
+from .kernels import Formats, Kernel, Names, choose, choose_kernels
+from .memory import Buffers, Place, StrayWrite
+from .report import FAILED, INHERITED, NOT_RUNNABLE, PASSED, Failure, Report, Result
+
+_CASES: dict[str, Callable[[np.random.Generator, Any], Cases]] = {
+    "quantize": codec_cases.quantize,
+    "dequantize": codec_cases.dequantize,
+    "dot_q8_0": product_cases.dot_q8_0,
+    "dot_self": product_cases.dot_self,
+    "dot_float": product_cases.dot_float,
+    "linear": product_cases.linear,
+    "linear_float": product_cases.linear_float,
+    "pack": codec_cases.pack,
+    "convert": codec_cases.convert,
+}
+_THREADS = 3
+_QUICK_STRIDE = 7  # odd, as cases take turns in twos and fours
+
+Failures = dict[tuple[Kernel, str], Failure]
+
+
+class Step(NamedTuple):
+    """What the child is about to do, so that a crash can be laid at the right door; or what it found."""
+
+    round: int
+    isa: str
+    case: str
+    problem: str | None = None
+
+
+def _try(case: Case, isa: int, place: Place) -> str | None:
+    try:
+        result = case.call(isa, Buffers(place), 1)
+        problem = case.judge(case.reference, result)
+        if not problem and case.threaded:
+            shared = case.call(isa, Buffers(place), _THREADS)
+            if not np.array_equal(shared, result, equal_nan=True):
+                return (
+                    f"{_THREADS} threads and 1 disagree: {case.judge(result, shared) or 'in the last bits'}"
+                )
+    except StrayWrite as error:
+        return str(error)
+    return problem
+
+
+def _check_round(number: int, kernel: Kernel, seed: int, stride: int, isas: list[str]) -> Iterator[Step]:
+    """The cases depend on the kernel and the seed alone, so that a narrower run meets the same ones."""
+    rng = default_rng([seed, zlib.crc32(str(kernel).encode())])
+    yield Step(number, "scalar", "making the cases")
+    cases = enumerate(_CASES[kernel.operation](rng, FORMATS.get(kernel.format)))
+    for index, case in itertools.islice(cases, 0, None, stride):
+        yield Step(number, "scalar", case.label)
+        reference = case.reference
+        if "scalar" in isas and case.audit and (problem := case.audit(reference)):
+            isas.remove("scalar")
+            yield Step(number, "scalar", case.label, problem)
+        places = Place.END, (Place.START, Place.ASKEW)[index // 2 % 2]
+        for isa in [isa for isa in isas if isa != "scalar"]:
+            for place in places:
+                step = Step(number, isa, f"{case.label}, {place.value}")
+                yield step
+                if problem := _try(case, ALL_ISAS.index(isa), place):
+                    isas.remove(isa)
+                    yield step._replace(problem=problem)
+                    break
+        yield Step(number, "scalar", "making the cases")
+
+
+def _check(
+    rounds: list[tuple[Kernel, int]], first: int, stride: int, pending: dict[Kernel, list[str]]
+) -> Iterator[Step]:
+    with np.errstate(all="ignore"):
+        for number, (kernel, seed) in enumerate(rounds[first:], first):
+            if pending[kernel]:
+                yield from _check_round(number, kernel, seed, stride, pending[kernel])
+
+
+def _find_failures(
+    pending: dict[Kernel, list[str]], seeds: range, stride: int, progress: Callable[[int, int], None]
+) -> Failures:
+    """The first failure of each kernel on each of its ISAs. After a crash a new child takes the round up."""
+    rounds = [(kernel, seed) for seed in seeds for kernel in pending]
+    failures: Failures = {}
+    step = Step(0, "scalar", "starting")
+
+    def fail(isa: str, problem: str) -> None:
+        kernel, seed = rounds[step.round]
+        pending[kernel].remove(isa)
+        failures[kernel, isa] = Failure(step.case, problem, seed)
+
+    while step.round < len(rounds):
+        steps = in_child(partial(_check, rounds, step.round, stride, pending))
+        try:
+            for step in steps:
+                progress(step.round, len(rounds))
+                if step.problem:
+                    fail(step.isa, step.problem)
+            break
+        except Crash as crash:
+            if step.isa != "scalar":
+                fail(step.isa, str(crash))
+            else:
+                for isa in list(pending[rounds[step.round][0]]):
+                    fail(isa, str(crash) if isa == "scalar" else f"there is no reference: {crash}")
+                step = Step(step.round + 1, "scalar", "starting")
+    return failures
+
+
+def verify(
+    *,
+    isas: Names = None,
+    formats: Formats = None,
+    operations: Names = None,
+    seed: int = 0,
+    repeat: int = 1,
+    quick: bool = False,
+    require: Names = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Report:
+    """Checks the kernels against the scalar reference, and that against NumPy and known answers.
+
+    `isas`, `formats` and `operations` narrow the run. It is made `repeat` times, with seeds from `seed` up.
+    `quick` takes a seventh of each kernel's cases. The report is not `ok` if a kernel failed, or if an ISA in
+    `require` ran no kernel of its own.
+    """
+    names, kernels = choose(isas, ALL_ISAS, "ISA"), choose_kernels(formats, operations)
+    required = choose(require, ALL_ISAS, "ISA") if require else []
+    if operator.index(seed) < 0 or operator.index(repeat) < 1:
+        raise ValueError(f"seed must be 0 or more and repeat 1 or more, not {seed} and {repeat}")
+    runnable = [isa for isa in names if isa not in UNAVAILABLE]
+    if not runnable and not required:
+        raise ValueError(f"{names[0]} cannot run: {UNAVAILABLE[names[0]]}, so there is nothing to check")
+
+    # A borrowed vector kernel is run again, as it may now work beside the borrower's own.
+    scalar, started = ALL_ISAS[SCALAR], time.perf_counter()
+    pending = {k: [isa for isa in runnable if isa == scalar or k.owner(isa) != scalar] for k in kernels}
+    failures = _find_failures(pending, range(seed, seed + repeat), _QUICK_STRIDE if quick else 1, progress)
+
+    def result(kernel: Kernel, isa: str) -> Result:
+        if isa in UNAVAILABLE:
+            return Result(isa, kernel, NOT_RUNNABLE, None, None)
+        owner, failure = kernel.owner(isa), failures.get((kernel, isa))
+        return Result(
+            isa, kernel, FAILED if failure else PASSED if owner == isa else INHERITED, owner, failure
+        )
+
+    results = [result(kernel, isa) for kernel in kernels for isa in names]
+    return Report(results, required, seed, repeat, time.perf_counter() - started)
