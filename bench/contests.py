@@ -236,9 +236,11 @@ def python_matvec(case: Case) -> Contest:
 
 
 def import_time(case: Case, allowed: float) -> Contest:
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # an installed package has its bytecode
+
     def ours() -> float:
         script = "import time, numpy; t = time.perf_counter(); import pyquant; print(time.perf_counter() - t)"
-        return float(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT))
+        return float(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=environment))
 
     return Contest(ours, {"allowed": lambda: allowed}, "ms", self_timed=True)
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import sys
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -14,7 +15,7 @@ from pyquant import QTensor
 from pyquant.core.arrays import FLOAT32, UINT8, Array, empty
 from pyquant.core.registry import FORMATS
 
-from .peer import FOLDER
+from .peer import library
 
 GGML_FORMATS = [name for name, spec in FORMATS.items() if spec.ggml_type is not None]
 
@@ -77,18 +78,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 }
 
 
-class NotBuilt(Exception):
-    pass
-
-
 class _Functions:
     """`ggml_<name>` as an attribute."""
 
     def __init__(self, build: str) -> None:
-        folder = FOLDER / build / "bin"
-        path = next(folder.glob("libggml-cpu.*"), None)
-        if path is None:
-            raise NotBuilt(f"no ggml in {folder}; run `python -m bench.peer`, or set PYQUANT_PEER")
+        path = library(build)
+        if not path.exists():
+            print(f"no {path}; run `python -m bench.peer`, or set PYQUANT_PEER", file=sys.stderr)
+            raise SystemExit(2)
         # Two builds share the libggml-base that loads first. ggml compiles that one for the baseline CPU.
         self._library = ctypes.CDLL(str(path))
 

@@ -48,15 +48,15 @@ _CODEC = [
     Target("quantize", "quantize", c.quantize, Q8_0, 1.5, 2, IN_CACHE),
     Target("quantize", "quantize", c.quantize, ["mxfp4", "q2_0"], None, None, IN_CACHE),
     Target("quantize", "quantize", c.quantize, BITS_4_5, 3, 5, IN_CACHE, build="avx2"),
-    Target("quantize", "from memory, against reading", c.quantize_from_memory, FIRST_FIVE, 0.7, None,
+    Target("quantize", "quantize from memory, against reading", c.quantize_from_memory, FIRST_FIVE, 0.7, None,
            FAR_BEYOND_CACHE),
-    *(Target("quantize", f"{dtype}, against float32", partial(c.quantize_narrow, dtype=dtype), COMMON,
-             1, None, IN_CACHE) for dtype in ("float16", "bfloat16")),
+    *(Target("quantize", f"quantize {dtype}, against float32", partial(c.quantize_narrow, dtype=dtype),
+             COMMON, 1, None, IN_CACHE) for dtype in ("float16", "bfloat16")),
     *(Target("search", title, contest, formats, floor * part, 20 * part, IN_CACHE, build=build)
       for build, part in (("native", 1), ("avx2", 0.5))
       for title, contest, formats, floor in (
-          ("quantize by search", c.quantize, SEARCHING, 10),
-          ("quantize by search", c.quantize, ["q3_k"], 5),
+          ("quantize", c.quantize, SEARCHING, 10),
+          ("quantize", c.quantize, ["q3_k"], 5),
           ("quantize with importance", _weighted, BITS_4_5 + SEARCHING, 10),
           ("quantize with importance", _weighted, ["q3_k"], 5))),
     Target("dequantize", "dequantize", c.dequantize, BITS_4_5, 3, 5, IN_CACHE),
@@ -67,12 +67,12 @@ _CODEC = [
     Target("dot", "dot", c.dot, FIRST_FIVE, 1.1, 1.5, ROW, build="avx2"),
 ]
 
-_REGIMES = [
-    Target("memory", "one row, from memory", partial(c.linear, from_memory=True), (), None, None, LAYERS,
+REGIMES = [
+    Target("memory", "linear, one row from memory", partial(c.linear, from_memory=True), (), None, None, LAYERS,
            floor_share=0.9, goal_share=0.95),
-    Target("l2", "one row, in L2", c.linear, (), None, None, IN_L2),
-    Target("small", "batch 4 to 32", c.linear, (), None, None, LAYERS, (4, 8, 32)),
-    Target("large", "batch 128 and up", c.linear, (), None, None, LAYERS, (128,)),
+    Target("l2", "linear, one row in L2", c.linear, (), None, None, IN_L2),
+    Target("small", "linear, batch 4 to 32", c.linear, (), None, None, LAYERS, (4, 8, 32)),
+    Target("large", "linear, batch 128 and up", c.linear, (), None, None, LAYERS, (128,)),
 ]
 _LINEAR = [  # formats, build, then the floors and the goals of the four regimes
     (Q4_0,       "native", (1.7, 2,   2.5, 3),   (2, 3, 3.5, 3.5)),
@@ -111,7 +111,7 @@ _OTHERS = [
 
 def _linear_targets() -> list[Target]:
     targets = []
-    for index, regime in enumerate(_REGIMES):
+    for index, regime in enumerate(REGIMES):
         for formats, build, floors, goals in _LINEAR:
             target = regime._replace(formats=formats, build=build, floor=floors[index], goal=goals[index])
             if formats is Q4_0 and regime.shapes is LAYERS:  # the headline gets the long cases too

@@ -23,18 +23,18 @@ from pyquant.core.arrays import Array
 
 from .peer import ROOT
 
-Run = Callable[[], Any]
+Run = Callable[..., Any]  # called with no arguments
 
 
 def race(runs: Mapping[str, Run], rounds: int, sample: float = 0.003) -> dict[str, float]:
-    """Median seconds per call. Each round gives every run, in turn, at least `sample` seconds."""
+    """Median seconds per call. Each round gives every run, in turn, `sample` seconds or so."""
     timers = {name: timeit.Timer(run) for name, run in runs.items()}
     calls = dict.fromkeys(runs, 1)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, timer in timers.items():
-            while (seconds := timer.timeit(calls[name])) < sample and not samples[name]:
-                calls[name] = math.ceil(calls[name] * 1.3 * sample / max(seconds, 1e-7))
+            while (seconds := timer.timeit(calls[name])) < sample / 2:
+                calls[name] = math.ceil(calls[name] * sample / max(seconds, 1e-7))
             samples[name].append(seconds / calls[name])
     return {name: statistics.median(times) for name, times in samples.items()}
 

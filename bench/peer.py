@@ -25,6 +25,10 @@ _OPTIONS = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DLLAMA_OPE
 _OPTIONS += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "SERVER")]
 
 
+def library(build: str) -> Path:
+    return FOLDER / build / "bin" / "libggml-cpu.so"
+
+
 def fetch() -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:

@@ -122,9 +122,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        with threadpool_limits(1):
-            sys.exit(main())
-    except ggml.NotBuilt as error:
-        print(error, file=sys.stderr)
-        sys.exit(2)
+    with threadpool_limits(1):
+        sys.exit(main())
