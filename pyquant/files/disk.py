@@ -44,6 +44,9 @@ class InputFile:
             raise ValueError(f"{self.path} is cut short: it ends before byte {start + count}")
         return out
 
+    def first_bytes(self) -> bytes:
+        return self.read(0, min(self.size, 64)).tobytes()
+
     def view(self, start: int, count: int) -> Bytes:
         """The file's own pages, read-only."""
         self._check_unchanged()

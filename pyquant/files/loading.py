@@ -60,8 +60,13 @@ class Model(Mapping[str, Any]):
         return f"<{self.container} model of {len(self)} tensors in {str(self.path)!r}>"
 
 
+def refuse_lfs_pointer(file: InputFile) -> None:
+    if file.first_bytes().startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def _read_any(file: InputFile) -> tuple[str, Contents]:
-    start = file.read(0, min(file.size, 64)).tobytes()
+    start = file.first_bytes()
     if start.startswith(gguf.MAGIC):
         return "gguf", gguf.read(file)
     if start.startswith((b"\x93NUMPY", b"PK\3\4", b"PK\5\6")):
@@ -70,8 +75,7 @@ def _read_any(file: InputFile) -> tuple[str, Contents]:
         return "numpy", npy.read_npz(file) if start.startswith(b"PK") else npy.read_npy(file)
     if start[4:9] == b"\0\0\0\0{":
         return "safetensors", safetensors.read(file)
-    if start.startswith(b"version https://git-lfs"):
-        raise ValueError("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    refuse_lfs_pointer(file)
     if start.startswith((b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")):
         raise ValueError("it is a pickle, which could run code; convert it to safetensors")
     if len(start) < 9:

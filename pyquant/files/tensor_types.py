@@ -29,6 +29,10 @@ class TensorType(NamedTuple):
     def has_kernels(self) -> bool:
         return self.name in FORMATS
 
+    @property
+    def is_opaque(self) -> bool:
+        return not self.numpy_name and not self.has_kernels
+
     def nbytes(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape) // self.block_size * self.block_bytes
 

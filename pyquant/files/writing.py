@@ -65,7 +65,8 @@ def write_gguf(
     metadata: Mapping[str, Any],
     threads: int = 1,
     progress: Progress | None = None,
-) -> None:
+) -> int:
+    """Returns the file's size."""
     layouts = {name: tensor.layout for name, tensor in tensors.items()}
     header, starts, size = gguf.arrange(layouts, metadata)
     total = sum(layout.nbytes for layout in layouts.values())
@@ -79,6 +80,7 @@ def write_gguf(
         # Last, so that what a crash leaves behind cannot pass for a model.
         file.seek(0)
         file.write(header)
+    return size
 
 
 def save(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> None:
