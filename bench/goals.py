@@ -68,8 +68,8 @@ _CODEC = [
 ]
 
 REGIMES = [
-    Target("memory", "linear, one row from memory", partial(c.linear, from_memory=True), (), None, None, LAYERS,
-           floor_share=0.9, goal_share=0.95),
+    Target("memory", "linear, one row from memory", partial(c.linear, from_memory=True), (), None, None,
+           LAYERS, floor_share=0.9, goal_share=0.95),
     Target("l2", "linear, one row in L2", c.linear, (), None, None, IN_L2),
     Target("small", "linear, batch 4 to 32", c.linear, (), None, None, LAYERS, (4, 8, 32)),
     Target("large", "linear, batch 128 and up", c.linear, (), None, None, LAYERS, (128,)),
