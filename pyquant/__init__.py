@@ -1,5 +1,6 @@
 """Block quantization with hand-written SIMD kernels: ggml's bytes, faster."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from .version import __version__
 # The upper floors load on first use, so that importing pyquant needs numpy and cffi alone.
 _HOMES = {
     "verify": ".checks",
-    "compare": ".analysis",
+    "compare": ".testing",
     "error_stats": ".analysis",
     "ActivationStats": ".analysis.activations",
     "load": ".files",
@@ -26,13 +27,13 @@ _HOMES = {
 _SUBMODULES = ("testing", "torch")
 
 if TYPE_CHECKING:
-    from .analysis import compare as compare
     from .analysis import error_stats as error_stats
     from .analysis.activations import ActivationStats as ActivationStats
     from .checks import verify as verify
     from .files import load as load
     from .files import quantize_file as quantize_file
     from .files import save as save
+    from .testing import compare as compare
 
 __all__ = ["PackedTensor", "QTensor", "__version__", "dequantize", "formats", "isas", "linear", "methods"]
 __all__ += ["pack", "quantize"]
@@ -51,3 +52,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*__all__, *_SUBMODULES})
+
+
+if os.environ.get("PYQUANT_CHECK", "") not in ("", "0"):
+    import_module(".checks", __name__).check_every_call()

@@ -1,19 +1,13 @@
 """What every command prints with: text, tables, JSON and progress. Users' text is only ever shown as text."""
 
 import argparse
-import json
-import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot steer the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from ..core.text import printable as printable
+from ..core.text import to_json
 
 
 def comma_list(text: str) -> list[str]:
@@ -24,18 +18,8 @@ def comma_list(text: str) -> list[str]:
     return names
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)  # JSON has no NaN or infinity
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
 def print_json(report: Any) -> None:
-    print(json.dumps(_plain(report), indent=2, allow_nan=False))
+    print(to_json(report))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
