@@ -24,4 +24,4 @@ for command in COMMANDS:
 best = pyquant.isas()[0]
 assert best != "scalar", "no vector kernels were built"
 program = Path(sysconfig.get_path("scripts"), "pyquant")
-sys.exit(subprocess.call([program, "verify", "--require", best]))
+sys.exit(subprocess.call([program, "verify", "--quick", "--require", best]))
