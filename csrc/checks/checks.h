@@ -3,3 +3,22 @@
 
 // Makes whole pages of a mapping fault on any access. Returns 0 if the system refused.
 int pq_forbid_pages(void *start, size_t size);
+
+// One kernel, called on each of a ring of equal matrices in turn, on one thread.
+typedef struct {
+    int isa;
+    pq_op op;
+    pq_matrix first;     // for quantize and convert, `data` is float32 and the rest is the shape
+    const pq_rule *rule; // for quantize
+    const void *x;       // the other side of a product
+    size_t tokens;
+    void *out;
+    size_t in_step, out_step; // bytes from one matrix, and from its result, to the next
+    size_t length, next;      // of the ring, and where the last run stopped
+} pq_ring;
+
+void pq_repeat_kernel(pq_ring *ring, size_t calls);
+
+// The machine's limits: loading a word of every cache line, as some streams far apart; and storing bytes.
+uint64_t pq_repeat_read(const void *data, size_t bytes, size_t streams, size_t calls);
+void pq_repeat_write(void *data, size_t bytes, size_t calls);

@@ -29,8 +29,8 @@ class Kernel(NamedTuple):
 
     def owner(self, isa: str) -> str:
         """The ISA whose code runs when a runnable `isa` is asked for this kernel."""
-        index = int(lib.pq_kernel_owner(ALL_ISAS.index(isa), self.format_id, OPERATIONS[self.operation]))
-        return ALL_ISAS[index]
+        index = lib.pq_kernel_owner(ALL_ISAS.index(isa), self.format_id, OPERATIONS[self.operation])
+        return str(ALL_ISAS[index])
 
 
 def choose(names: Names, choices: Iterable[str], what: str) -> list[str]:

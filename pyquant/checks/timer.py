@@ -1,0 +1,137 @@
+"""Timing the kernels that pass verification, beside the machine's limits."""
+
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..core.methods import find_rule
+from ..core.registry import FORMATS
+from ..version import __version__
+from .kernels import Formats, Kernel, Names, choose
+from .loops import BATCH, SIZES, Bench, Variant, Work
+from .report import PASSED, Report
+from .verifier import verify
+
+ROUNDS = 7
+LEAST_NOISE = 0.05  # what separate runs differ by, however steady each was
+
+_CONVERT_BLOCK = 32  # values that count as a block for convert
+
+
+class Timing(NamedTuple):
+    operation: str
+    variant: str
+    format: str
+    size: str
+    isa: str
+    ns_per_block: float  # of weights, for one token
+    weights_per_ns: float
+    gb_per_s: float
+    speedup: float  # over scalar
+    spread: float
+    share_of_limit: float
+    limit: str  # the one that the kernel is nearest to
+    change: float | None = None  # in time, since an earlier run
+    beyond_noise: bool = False
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self[:5]
+
+    def against(self, earlier: "Timing | None") -> "Timing":
+        if earlier is None:
+            return self
+        ratio, noise = self.ns_per_block / earlier.ns_per_block, LEAST_NOISE + self.spread + earlier.spread
+        return self._replace(change=ratio - 1, beyond_noise=max(ratio, 1 / ratio) > 1 + noise)
+
+
+class Timings(NamedTuple):
+    timings: list[Timing]
+    limits: dict[str, dict[str, float]]  # size -> "read" or "write" -> GB/s
+    verification: Report
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": __version__,
+            "machine": platform.machine(),
+            "limits": self.limits,
+            "failures": self.verification.problems,
+            "timings": [timing._asdict() for timing in self.timings],
+        }
+
+
+def _variants(kernel: Kernel, size: str, method: str | None) -> Iterator[Variant]:
+    if kernel.operation == "quantize":
+        rule = find_rule(kernel.format, method, False, None, None)
+        yield Variant(rule.method, rule)
+    elif kernel.operation in ("linear", "linear_float"):
+        yield Variant("plain")
+        yield Variant("packed", packed=True)
+        if size == "memory":  # a batch does not fit in the caches beside its weights
+            yield Variant(f"batch {BATCH}", tokens=BATCH, packed=True)
+    else:
+        yield Variant()
+
+
+def time_kernels(
+    *,
+    isas: Names = None,
+    formats: Formats = None,
+    operations: Names = None,
+    sizes: Names = None,
+    method: str | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Timings:
+    """Times each ISA's own kernels, if they pass verification, and scalar's for the speed-up."""
+    size_names = choose(sizes, SIZES, "size")
+    verification = verify(isas=isas, formats=formats, operations=operations)
+    passed: dict[Kernel, list[str]] = {}
+    for result in verification.results:
+        if result.status == PASSED:
+            passed.setdefault(result.kernel, []).append(result.isa)
+
+    bench = Bench(SIZES[size_names[-1]])
+    works = {
+        (kernel, size, variant): {
+            isa: bench.work(kernel, variant, isa, SIZES[size]) for isa in dict.fromkeys([*names, "scalar"])
+        }
+        for kernel, names in passed.items()
+        for size in size_names
+        for variant in _variants(kernel, size, method)
+    }
+    probes = {
+        size: {"read": bench.reads(SIZES[size]), "write": [bench.write(SIZES[size])]} for size in size_names
+    }
+    loops = [work.loop for group in works.values() for work in group.values()]
+    loops += [loop for kinds in probes.values() for group in kinds.values() for loop in group]
+    # Each round samples everything once, so that the spread takes in the machine's drift as well.
+    for done, loop in enumerate(loops * ROUNDS):
+        loop.sample()
+        progress(done, len(loops) * ROUNDS)
+    limits = {
+        size: {kind: SIZES[size].bytes / min(o.seconds for o in group) / 1e9 for kind, group in kinds.items()}
+        for size, kinds in probes.items()
+    }
+
+    def timing(kernel: Kernel, size: str, variant: Variant, isa: str, work: Work, scalar: Work) -> Timing:
+        ns, weights = work.loop.seconds * 1e9, work.weights * variant.tokens
+        block = FORMATS[kernel.format].block_size if kernel.format in FORMATS else _CONVERT_BLOCK
+        least_ns = {"read": work.read / limits[size]["read"], "write": work.written / limits[size]["write"]}
+        limit = max(least_ns, key=least_ns.__getitem__)
+        return Timing(
+            *(kernel.operation, variant.name, kernel.format, size, isa),
+            ns_per_block=ns / weights * block,
+            weights_per_ns=weights / ns,
+            gb_per_s=(work.read + work.written) / ns,
+            speedup=scalar.loop.seconds / scalar.weights / (work.loop.seconds / work.weights),
+            spread=work.loop.spread,
+            share_of_limit=least_ns[limit] / ns,
+            limit=limit,
+        )
+
+    timings = [
+        timing(*key, isa, group[isa], group["scalar"])
+        for key, group in works.items()
+        for isa in passed[key[0]]
+    ]
+    return Timings(timings, limits, verification)
