@@ -1,2 +1,55 @@
 // Statistics over long runs of floats. Part of the cffi cdef.
 #pragma once
+
+enum {
+    PQ_PIECE = 1024,   // a longer row is judged in pieces this long, the last of which takes the remainder
+    PQ_BIN_SHIFT = 46, // an error's bin is its float64 bits less these many: 64 bins to each power of two
+};
+
+typedef struct {
+    const void *data;
+    int format; // -1 for floats of `dtype`
+    pq_dtype dtype;
+} pq_values;
+
+// Of a and b, and of d = |a - b|. The first eight add up; the rest are maxima.
+typedef enum {
+    PQ_SUM_A,
+    PQ_SUM_B,
+    PQ_SUM_D,
+    PQ_SUM_AA,
+    PQ_SUM_BB,
+    PQ_SUM_AB,
+    PQ_SUM_DD,
+    PQ_SUM_ABS_A,
+    PQ_MAX_D,
+    PQ_MAX_ABS_A,
+    PQ_MAX_EXCESS, // d - rtol * |a|
+    PQ_SUM_COUNT,
+} pq_sum;
+
+// Places where either side is a NaN or an infinity are counted, and left out of all else.
+typedef struct {
+    double sums[PQ_SUM_COUNT];
+    size_t max_at; // where d is greatest
+    double max_values[2];
+    size_t nans[2], infinities[2], left_out;
+    double max_failing; // the greatest d in a row that failed
+    int bytes_differ;
+} pq_totals;
+
+// d may reach atol + rtol * |a| + of_mean * (the row's mean |a|) + of_row * (the row's greatest |a|).
+// With of_row, the L2 norm of the row's d may also reach only that share of the lesser of its two norms.
+typedef struct {
+    double atol, rtol, of_mean, of_row;
+    int equal_nan;
+} pq_tolerance;
+
+typedef enum { PQ_WITHIN, PQ_PAST_TOLERANCE, PQ_GARBAGE } pq_verdict;
+
+// Writes the sum of d and a pq_verdict for each piece of each row.
+pq_totals pq_compare(int isa, const pq_values *a, const pq_values *b, size_t rows, size_t columns,
+                     const pq_tolerance *tolerance, double *errors, uint8_t *verdicts, int threads);
+// Adds each d to one of `threads` histograms. Leaves out the sums that only pq_compare needs.
+pq_totals pq_count_errors(int isa, const pq_values *a, const pq_values *b, size_t count, uint64_t *histograms,
+                          int threads);

@@ -1,1 +1,5 @@
 """Floor 2: error statistics and comparison."""
+
+from .errors import ErrorStats, error_stats
+
+__all__ = ["ErrorStats", "error_stats"]

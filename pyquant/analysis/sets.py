@@ -1,0 +1,127 @@
+"""Comparing two sets of tensors: pairing their names, and comparing each pair whatever befalls the others."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from operator import getitem
+from typing import Any
+
+import numpy as np
+
+from .operands import as_operand
+from .order import Counter, execution_order, find_divergence
+from .pair import Criteria, PairReport, Side, compare_pair
+from .patterns import Patterns, compile_pattern, matching
+from .set_report import SetReport
+
+Tensors = dict[str, Callable[[], Any]]  # each is read only when its turn comes
+Renaming = Mapping[str, str] | Iterable[tuple[str, str]]
+
+
+def is_set(x: object) -> bool:
+    """Mappings are sets. So are lists of tensors, and lists of lists that differ in length."""
+    if not isinstance(x, list | tuple):
+        return isinstance(x, Mapping)
+    if not x or np.isscalar(x[0]):
+        return False
+    lengths = {len(item) if isinstance(item, list | tuple) else None for item in x}
+    return None in lengths or len(lengths) > 1
+
+
+def name_tensors(x: Any, prefix: str = "") -> Tensors:
+    """A set's tensors by name. Nested sets give names such as "cache.3.keys"."""
+    tensors: Tensors = {}
+    # Any mapping but a dict could read a file to look a value up, so only a dict's values are looked at.
+    seen = x if isinstance(x, dict) else dict.fromkeys(x) if isinstance(x, Mapping) else dict(enumerate(x))
+    for key, value in seen.items():
+        name = f"{prefix}{key}"
+        found = name_tensors(value, f"{name}.") if is_set(value) else {name: partial(getitem, x, key)}
+        for twice in found.keys() & tensors.keys():
+            raise ValueError(f"two tensors are both named {twice!r}")
+        tensors.update(found)
+    return tensors
+
+
+def _rename(names: Iterable[str], renaming: Renaming) -> dict[str, str]:
+    """New name to old."""
+    pairs = renaming.items() if isinstance(renaming, Mapping) else renaming
+    rules = [(compile_pattern(pattern, "rename"), replacement) for pattern, replacement in pairs]
+    origins: dict[str, str] = {}
+    for old in names:
+        new = old
+        for pattern, replacement in rules:
+            try:
+                new = pattern.sub(replacement, new)
+            except (re.error, IndexError) as error:
+                raise ValueError(f"rename: cannot replace with {replacement!r} ({error})") from None
+        if origins.setdefault(new, old) != old:
+            raise ValueError(f"rename turns both {origins[new]!r} and {old!r} into {new!r}")
+    return origins
+
+
+def _compare_bytes(a: Any, b: Any) -> PairReport | None:
+    """A block format that pyquant cannot decode passes if its bytes are the same."""
+    if all(hasattr(x, "format") for x in (a, b)) and (a.format, a.shape) == (b.format, b.shape):
+        report = compare_pair(a.data, b.data, Criteria(exact=True))
+        if report.identical:
+            sides = Side(a.format, a.shape), Side(b.format, b.shape)
+            return PairReport(*sides, identical=True, max_abs_diff=0.0, mean_abs_diff=0.0, relative_l2=0.0)
+    return None
+
+
+def _compare(expected: Callable[[], Any], actual: Callable[[], Any], criteria: Criteria) -> PairReport:
+    a = b = None
+    try:
+        a, b = expected(), actual()
+        operands = as_operand(a, "expected"), as_operand(b, "actual")
+    except Exception as error:  # a lazy mapping, or another library's tensor, may raise anything
+        return _compare_bytes(a, b) or PairReport(comparable=False, faults=[str(error) or repr(error)])
+    return compare_pair(*operands, criteria)
+
+
+def compare_sets(
+    expected: Tensors,
+    actual: Tensors,
+    criteria: Criteria,
+    by_name: Mapping[str, Patterns],
+    *,
+    rename: Renaming,
+    dropped: Patterns,
+    ignore: Patterns,
+    step: Counter,
+    layer: Counter,
+    threshold: float,
+    progress: Callable[[int, int], None] | None,
+) -> SetReport:
+    """`by_name` gives the names for which each of the criteria's switches is on."""
+    origins = _rename(expected, rename)
+
+    def chosen(patterns: Patterns, option: str, required: bool = False) -> set[str]:
+        found = matching([*origins, *expected, *actual], patterns, option, required=required)
+        return found | {new for new, old in origins.items() if old in found}
+
+    ignored, on_purpose = chosen(ignore, "ignore"), chosen(dropped, "dropped")
+    switches = {option: chosen(patterns, option, True) for option, patterns in by_name.items()}
+    absent = [name for name in origins if name not in actual and name not in ignored]
+    places = execution_order(
+        [name for name in origins if name in actual and name not in ignored], step, layer
+    )
+    pairs = {}
+    for done, name in enumerate(places, 1):
+        own: dict[str, Any] = {option: name in names for option, names in switches.items()}
+        pairs[name] = _compare(expected[origins[name]], actual[name], replace(criteria, **own))
+        if progress:
+            progress(done, len(places))
+    return SetReport(
+        pairs=pairs,
+        places=places,
+        expected_count=len(expected),
+        actual_count=len(actual),
+        missing=[name for name in absent if name not in on_purpose],
+        unexpected=[name for name in actual if name not in origins and name not in ignored],
+        dropped=[origins[name] for name in absent if name in on_purpose],
+        ignored=[name for name in {**origins, **actual} if name in ignored],
+        divergence=find_divergence(pairs, places),
+        threshold=threshold,
+    )

@@ -1,0 +1,126 @@
+"""pyquant stats"""
+
+import argparse
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from ..analysis.errors import MEASURES, ErrorStats
+from ..analysis.patterns import matching
+from ..analysis.plots import plot_survey
+from ..analysis.survey import Choice, Survey, describe, list_choices, survey
+from ..core.registry import FORMATS
+from ..core.threads import thread_count
+from ..files import load
+from ..plotting import check_plot
+from ..text import printable
+from .output import comma_list, print_json, print_table, progress
+
+_TITLES = ("RMSE", "MSE", "max", "p95", "median", "relative RMSE", "cosine")
+_OCTAVES = 16  # of the histogram; smaller errors share its first row
+_BAR = 20
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="GGUF, safetensors, .npy or .npz, or a model folder, in 16 or 32 bits")
+    add("--type", type=comma_list, action="extend", help="formats, with commas between (default q4_0)")
+    add(
+        "--method", type=comma_list, action="extend", default=[], help="each is for the formats that it suits"
+    )
+    add("--include", action="append", default=[], metavar="REGEX", help="only these tensors")
+    add("--exclude", action="append", default=[], metavar="REGEX", help="not these tensors")
+    add("--histogram", action="store_true", help="also show how the errors are distributed")
+    add("--plot", metavar="FILE", help="draw error by layer, its distribution, code use and one tensor")
+    add("--plot-tensor", metavar="REGEX", help="the tensor to draw (default: the one with the most error)")
+    add("--threads", type=int)
+
+
+def run(args: argparse.Namespace) -> int:
+    choices, notes = list_choices(args.type or ["q4_0"], args.method)
+    thread_count(args.threads, 0)
+    if args.plot:
+        check_plot(args.plot)
+    model = load(args.model)
+    drawable = matching(model, args.plot_tensor or "", "--plot-tensor", required=True)
+    options = {"include": args.include, "exclude": args.exclude, "threads": args.threads}
+    with progress("Measuring") as advance:
+        result = survey(
+            model,
+            choices,
+            histograms=args.histogram,
+            count_codes=bool(args.plot),
+            progress=advance,
+            **options,
+        )
+    reasons = [f"{count:,} left out: {reason}" for reason, count in Counter(result.skipped.values()).items()]
+    if not result.tensors:
+        raise ValueError("; ".join(["there is no tensor to measure", *reasons]))
+    if args.json:
+        print_json(_as_dict(result, notes, args.histogram))
+    else:
+        _print(result, args.histogram)
+        print("", *map(printable, notes + reasons), sep="\n", end="\n" if notes or reasons else "")
+    if args.plot:
+        errors = {name: max(s["relative_rmse"] for s in own.values()) for name, own in result.tensors.items()}
+        name = max(sorted(drawable & errors.keys()), key=errors.__getitem__, default=None)
+        if name is None:
+            raise ValueError(f"--plot-tensor {args.plot_tensor!r} matches no tensor that was measured")
+        plot_survey(result, name, model[name], args.plot)
+    return 0
+
+
+def _as_dict(result: Survey, notes: list[str], histogram: bool) -> dict[str, Any]:
+    def labelled(choice: Choice, stats: Mapping[str, Any]) -> dict[str, Any]:
+        return {"type": choice.format, "method": choice.method, **stats}
+
+    def totals(found: Mapping[Choice, ErrorStats]) -> list[dict[str, Any]]:
+        return [labelled(c, describe(found[c], histogram)) for c in result.choices if c in found]
+
+    tensors = {
+        name: {"shape": result.shapes[name], "errors": [labelled(*item) for item in own.items()]}
+        for name, own in result.tensors.items()
+    }
+    overview = {"total": totals(result.totals), "common": totals(result.common), "notes": notes}
+    return {**overview, "skipped": result.skipped, "tensors": tensors}
+
+
+def _cells(stats: Mapping[str, Any]) -> list[str]:
+    return [f"{stats[name]:.6f}" if name == "cosine" else f"{stats[name]:.3e}" for name in MEASURES]
+
+
+def _print(result: Survey, histogram: bool) -> None:
+    rows = [
+        (name, *choice, *_cells(stats))
+        for name, own in result.tensors.items()
+        for choice, stats in own.items()
+    ]
+    print_table(("tensor", "type", "method", *_TITLES), rows, left=3)
+    taken = Counter(choice for own in result.tensors.values() for choice in own)
+    shared = sum(len(own) == len(result.choices) for own in result.tensors.values())
+    totals = [(f"all {taken[c]:,} tensors", c, result.totals[c]) for c in result.choices if taken[c]]
+    if 0 < shared < len(result.tensors):  # totals over different tensors cannot be set against each other
+        totals += [(f"the {shared:,} in common", c, stats) for c, stats in result.common.items()]
+    rows = [
+        (label, *c, f"{FORMATS[c.format].bits_per_weight:g}", *_cells(s.to_dict())) for label, c, s in totals
+    ]
+    print()
+    print_table(("total", "type", "method", "bits", *_TITLES), rows, left=3)
+    if histogram:
+        print()
+        _print_histogram(result.totals)
+
+
+def _print_histogram(totals: Mapping[Choice, ErrorStats]) -> None:
+    bins = {choice: stats.histogram() for choice, stats in totals.items()}
+    ends = sorted({end for _, edges in bins.values() for end in edges[1:]})[-_OCTAVES:]
+    shares: dict[tuple[float, Choice], float] = defaultdict(float)
+    for choice, (counts, edges) in bins.items():
+        for count, end in zip(counts, edges[1:], strict=True):
+            shares[max(end, ends[0]), choice] += count / totals[choice].count
+    scale = _BAR / max(shares.values())
+    rows = [
+        (f"{end:.2e}", *(f"{shares[end, c]:7.2%} {'#' * round(shares[end, c] * scale)}" for c in totals))
+        for end in ends
+    ]
+    print_table(("error under", *map(str, totals)), rows, left=len(totals) + 1)
