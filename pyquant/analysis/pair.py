@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from .._native import ffi, lib
-from ..text import plain
 from .distributions import Agreement, agreement
 from .operands import Operand, place, take, type_name
 from .report import Report
@@ -85,7 +84,7 @@ class PairReport(Report):
         return not self.faults
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(plain({"ok": self.ok, **asdict(self)}))
+        return {"ok": self.ok, **asdict(self)}
 
     def lines(self) -> list[str]:
         if not self.comparable:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.codec import quantize
+from ..core.text import printable
 from ..plotting import PlotPath, figure
-from ..text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -112,14 +112,16 @@ def plot_survey(result: Survey, name: str, x: Array, path: PlotPath) -> None:
                 errors = {n: own[choice]["relative_rmse"] for n, own in found if choice in own}
             by_layer.plot(*np.reshape(sorted(errors.items()), (-1, 2)).T, ".-", **style)
             counts, edges = total.histogram(4)
-            spread.plot(edges[1:-1], counts[1:] / total.count, **style)
+            spread.plot(
+                (edges[1:-1] + edges[2:]) / 2, counts[1:] / total.count / np.diff(np.log2(edges[1:])), **style
+            )
             use = result.codes[choice]
             codes.plot(np.linspace(0, 1, use.size), use / use.mean(), ".-", **style)
         by_layer.set(title="Error", xlabel="layer" if result.layers else "tensor", ylabel="relative RMSE")
-        by_layer.set_ylim(bottom=0)
+        by_layer.set_ylim(0, 1.05 * by_layer.get_ylim()[1])
         by_layer.locator_params("x", integer=True)
         by_layer.legend()
-        spread.set(title="Its distribution", xlabel="absolute error", ylabel="share per quarter octave")
+        spread.set(title="Its distribution", xlabel="absolute error", ylabel="share per doubling")
         if typical := [total.p95 for total in result.totals.values() if total.p95]:
             spread.set(xscale="log", xlim=(min(typical) / 300, max(typical) * 10))
         codes.set(title="Use of each code", xlabel="code, lowest to highest", ylabel="times an even share")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from ..text import printable, to_json
+from ..core.text import printable, to_json
 
 
 class Report(ABC):
@@ -17,7 +17,7 @@ class Report(ABC):
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """Everything, ready for `json.dumps`."""
+        """Everything, in plain Python types."""
 
     def to_json(self) -> str:
         return to_json(self.to_dict())

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..plotting import PlotPath
-from ..text import plain
 from .distributions import Agreement
 from .order import JUMP, Divergence, Place
 from .pair import PairReport
@@ -111,7 +110,7 @@ class SetReport(Report):
     def to_dict(self) -> dict[str, Any]:
         listed = ("missing", "unexpected", "dropped", "ignored", "shape_mismatches", "type_mismatches")
         counts = {"expected": self.expected_count, "actual": self.actual_count}
-        overview = {
+        return {
             "ok": self.ok,
             "first_divergence": self.first_divergence,
             "jumped": bool(self.divergence and self.divergence.jumped),
@@ -119,8 +118,8 @@ class SetReport(Report):
             "inventory": {**counts, **{name: getattr(self, name) for name in listed}},
             "incomparable": self.incomparable,
             "kinds": {kind: asdict(summary) for kind, summary in self.kinds.items()},
+            "pairs": {name: pair.to_dict() for name, pair in self.pairs.items()},
         }
-        return {**plain(overview), "pairs": {name: pair.to_dict() for name, pair in self.pairs.items()}}
 
     def plot(self, path: PlotPath) -> None:
         """Saves heat maps of layer by step, and every pair's difference in execution order."""

@@ -10,10 +10,10 @@ from ..analysis.patterns import matching
 from ..analysis.plots import plot_survey
 from ..analysis.survey import Choice, Survey, describe, list_choices, survey
 from ..core.registry import FORMATS
+from ..core.text import printable
 from ..core.threads import thread_count
 from ..files import load
 from ..plotting import check_plot
-from ..text import printable
 from .output import comma_list, print_json, print_table, progress
 
 _TITLES = ("RMSE", "MSE", "max", "p95", "median", "relative RMSE", "cosine")
