@@ -87,6 +87,8 @@ def read_npz(file: InputFile) -> Contents:
                 "it is a zip file but not an .npz; a PyTorch checkpoint is a pickle, which could run code, "
                 "so convert it to safetensors"
             )
+        if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members.values()):
+            raise ValueError("it is compressed in a way that NumPy never writes")
         tensors = {
             name[:-4]: _member(name[:-4], member.file_size, partial(archive.open, member))
             for name, member in members.items()

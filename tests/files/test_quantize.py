@@ -1,0 +1,180 @@
+"""quantize_file and the quantize command."""
+
+import json
+import sys
+import tracemalloc
+import types
+from pathlib import Path
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import pyquant
+from pyquant.files import converting, plan
+
+from . import generated
+
+# What llama-quantize wrote; `python -m bench.models.same_bytes BIN --record` makes it again.
+PEER = json.loads(Path(__file__).with_name("llama_quantize.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("generated")
+
+
+@pytest.mark.parametrize("case", generated.CASES)
+def test_writes_what_llama_quantize_wrote(cli, folder, target, case):
+    cli("quantize", *generated.arguments(case, folder, target))
+    assert generated.digest(pyquant.load(target)) == PEER[case]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_pieces_add_up_to_the_whole(tmp_path, target, monkeypatch, threads, weighted):
+    monkeypatch.setattr(converting, "PIECE_WEIGHTS", 1024)
+    rng = np.random.default_rng(1)
+    experts = rng.standard_normal((3, 37, 96), np.float32).astype(ml_dtypes.bfloat16)
+    importance = rng.random((3, 96), np.float32) if weighted else None
+    pyquant.save(source := tmp_path / "in.gguf", {"w": experts})
+    seen, options = [], {"imatrix": {"w": importance}} if weighted else {}
+    pyquant.quantize_file(
+        source, target, "q4_0", threads=threads, progress=lambda *at: seen.append(at), **options
+    )
+    expected = pyquant.quantize(experts, "q4_0", importance=importance)
+    np.testing.assert_array_equal(pyquant.load(target)["w"].data, expected.data)
+    assert seen == sorted(seen) and seen[-1] == (expected.nbytes, expected.nbytes)
+
+
+def test_memory_does_not_follow_the_tensor(tmp_path, target):
+    np.lib.format.open_memmap(tmp_path / "w.npy", "w+", np.float32, (2, 2**23))
+    tracemalloc.start()
+    try:
+        pyquant.quantize_file(tmp_path / "w.npy", target, "q8_0", threads=2)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_report_and_the_record(model, target):
+    dry = pyquant.quantize_file(model, target, "Q4_0", method="rmse", dry_run=True)
+    assert not target.exists()
+    report = pyquant.quantize_file(model, target, gguf.GGMLQuantizationType.Q4_0, method="rmse")
+    assert report == dry._replace(target=str(target)) and report.tensors == plan(model, "q4_0", method="rmse")
+    tensors = gguf.GGUFReader(target).tensors
+    assert report.nbytes == target.stat().st_size
+    assert report.bits_per_weight == 8 * sum(t.n_bytes for t in tensors) / sum(t.n_elements for t in tensors)
+    assert report.notes == ["the method rmse does not suit q6_k, which keeps its default"]
+    source, written = pyquant.load(model), pyquant.load(target)
+    assert written.metadata == {
+        **source.metadata,
+        "general.file_type": 2,
+        "general.quantization_version": 2,
+        "pyquant.version": pyquant.__version__,
+        "pyquant.method": "rmse",
+        "pyquant.methods_by_type": ["q4_0=rmse", "q6_k=ggml"],
+    }
+    name = "blk.0.attn_q.weight"
+    np.testing.assert_array_equal(
+        written[name].data, pyquant.quantize(source[name], "q4_0", method="rmse").data
+    )
+
+
+def test_the_command_reports_fallbacks(cli, folder, target):
+    words = generated.arguments("tied q4_k", folder, target)
+    assert "to q5_0, as q4_k's blocks of 256 do not divide rows of 288" in cli("quantize", *words, 2).out
+    report = json.loads(cli("quantize", words[0], "--type", "q4_k", "--dry-run", "--json").out)
+    assert report["type"] == "q4_k_m" and report["nbytes"] == target.stat().st_size
+    assert report["tensors"]["blk.0.ffn_down.weight"]["type"] == "f16"
+    assert "blk.0.ffn_down.weight" in report["fallbacks"]
+    assert "which is the embedding too" in cli("quantize", "--dry-run", words[0], "q4_k").out
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        ("OUT", "give a --type"),
+        ("q4_0", "name the file to write"),
+        ("OUT iq2_xxs", "cannot write the type 'iq2_xxs'"),
+        ("OUT q4_0 --type q8_0", "one word too many"),
+        ("OUT q4_0 --method best", "unknown method"),
+        ("OUT q4_0 --embedding-type q4_k_m", "not a type for one tensor"),
+        ("OUT q4_0 --tensor-type (=q8_0", "not a regular expression"),
+        ("OUT q4_0 --threads -1", "threads must be"),
+    ],
+)
+def test_bad_arguments(cli, model, target, words, cause):
+    words = [target if word == "OUT" else word for word in words.split()]
+    assert cause in cli("quantize", model, *words, status=2).err
+    assert not target.exists()
+
+
+def test_a_pattern_that_matches_nothing_is_reported(model, target):
+    with pytest.warns(UserWarning, match="no tensor's name matches attn_x"):
+        pyquant.quantize_file(model, target, "q4_0", tensor_types={"attn_x": "q8_0"})
+
+
+def test_requantizing_needs_permission(model, target, cli):
+    again, name = target.with_name("again.gguf"), "blk.1.attn_q.weight"
+    pyquant.quantize_file(model, target, "q8_0")
+    assert "--allow-requantize" in cli("quantize", target, again, "q4_0", status=2).err
+    cli("quantize", target, again, "q4_0", "--allow-requantize")
+    expected = pyquant.quantize(np.asarray(pyquant.load(target)[name]), "q4_0")
+    np.testing.assert_array_equal(pyquant.load(again)[name].data, expected.data)
+
+
+@pytest.mark.parametrize("value, kind", [(np.nan, "q4_0"), (-np.inf, "bf16"), (6e5, "q4_0"), (7e4, "f16")])
+def test_a_weight_that_cannot_be_converted_is_named(tmp_path, target, weights, monkeypatch, value, kind):
+    monkeypatch.setattr(converting, "PIECE_WEIGHTS", 256)
+    weights[4, 77] = value
+    pyquant.save(source := tmp_path / "in.gguf", {"w": weights})
+    with pytest.raises(ValueError, match=rf"'w' holds {value:g} at \[4, 77\]"):
+        pyquant.quantize_file(source, target, kind, threads=2)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_from_safetensors(tmp_path, target, weights, cli):
+    expected = {"model.embed_tokens.weight": "q4_k", "lm_head.weight": "q6_k", "model.wpe.weight": "f32"}
+    parts = {
+        "self_attn.v_proj": "q6_k",
+        "self_attn.q_proj": "q4_k",
+        "mlp.down_proj": "q6_k",
+        "mlp.gate": "f32",
+    }
+    expected |= {f"model.layers.0.{part}.weight": kind for part, kind in parts.items()}
+    tensors = {**dict.fromkeys(expected, weights), "mask": np.tri(32, dtype=bool)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert "llama.cpp needs its own converter" in cli("quantize", tmp_path, target, "--type", "q4_k_m").out
+    written = {t.name: t.tensor_type.name.lower() for t in gguf.GGUFReader(target).tensors}
+    assert written == {**expected, "mask": "i8"}
+    np.testing.assert_array_equal(pyquant.load(target)["mask"], tensors["mask"])
+
+
+def test_encoded_tensors_are_written_as_given(model, target, weights):
+    name, given = "blk.0.attn_q.weight", pyquant.quantize(weights[:2], "q4_0")
+    report = pyquant.quantize_file(model, target, "q4_0", encoded={name: given})
+    written = pyquant.load(target)
+    np.testing.assert_array_equal(written[name].data, given.data)
+    assert written.metadata["pyquant.method"] == report.tensors[name].method == "calibrated"
+    for encoded in ({name: given[:1]}, {"output.weight": given}, {"absent": given}):
+        with pytest.raises(ValueError, match="encoded"):
+            pyquant.quantize_file(model, target, "q4_0", encoded=encoded)
+
+
+@pytest.mark.parametrize("text", [[], ["notes.txt"]])
+def test_calibrate_hands_over_to_the_torch_floor(model, target, cli, monkeypatch, text):
+    calls = []
+
+    def quantize_calibrated(source, target, kind, text, **options):
+        calls.append(text)
+        return pyquant.quantize_file(source, target, kind, **options)
+
+    monkeypatch.setitem(
+        sys.modules, "pyquant.torch", types.SimpleNamespace(quantize_calibrated=quantize_calibrated)
+    )
+    cli("quantize", model, model, "q4_0", "--calibrate", *text, status=2)
+    assert "q6_k" not in cli("quantize", model, target, "q4_0", "--pure", "--calibrate", *text).out
+    assert calls == (text or [None])
