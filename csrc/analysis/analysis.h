@@ -38,8 +38,9 @@ typedef struct {
     int bytes_differ;
 } pq_totals;
 
-// d may reach atol + rtol * |a| + of_mean * (the row's mean |a|) + of_row * (the row's greatest |a|).
-// With of_row, the L2 norm of the row's d may also reach only that share of the lesser of its two norms.
+// d may reach atol + rtol * |a| + of_mean * (the row's mean |a|). With of_row instead, the L2 norm of a row's
+// d may reach that share of the lesser of its two norms, and one d the row's greatest |a|: importance can
+// make a quantizer give up a weight.
 typedef struct {
     double atol, rtol, of_mean, of_row;
     int equal_nan;

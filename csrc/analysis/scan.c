@@ -122,7 +122,7 @@ static double allowance(const scan_job *job, const tile *t, size_t first, size_t
         mean *= kept ? (double)count / (double)kept : 0;
     }
     return tolerance->atol + (tolerance->of_mean > 0 ? tolerance->of_mean * mean : 0) +
-           tolerance->of_row * sums[PQ_MAX_ABS_A];
+           (tolerance->of_row > 0 ? greater(tolerance->of_row, 1) * sums[PQ_MAX_ABS_A] : 0);
 }
 
 static void judge_row(const pq_tolerance *tolerance, const double *sums, size_t count, double allowed,
