@@ -5,7 +5,6 @@
 enum {
     GRAIN = 16384, // weights; a multiple of the widest vector of the largest block
     STAGE = 2048,  // floats that are converted at a time, in L1
-    MAX_LANES = 16,
 };
 
 typedef struct {

@@ -24,7 +24,7 @@
 #endif
 
 // A loop that is written out in full, so that its index is a constant and its arrays are registers.
-#define EACH(i, count) UNROLLED for (int i = 0; i < (count); i++)
+#define EACH(i, count) UNROLLED for (int i = 0, i##_count = (count); i < i##_count; i++)
 
 #if defined(__x86_64__) || defined(_M_X64)
 #define PQ_X86 1

@@ -9,8 +9,9 @@
 
 #define PQ_FORMATS(X)                                                                                        \
     X(q4_0)                                                                                                  \
-    X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(iq4_nl) X(iq4_xs) X(mxfp4)     \
-        X(q2_0) X(q4_2) X(q4_3) X(q3_0)
+    X(q4_1)                                                                                                  \
+    X(q5_0) X(q5_1) X(q8_0) X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(iq4_nl) X(iq4_xs) X(mxfp4) X(q2_0)     \
+        X(q4_2) X(q4_3) X(q3_0)
 
 #define FORMAT_ID(name) PQ_##name,
 typedef enum { PQ_FORMATS(FORMAT_ID) PQ_FORMAT_COUNT } pq_format;
@@ -85,6 +86,9 @@ INLINE bool has_subs(const pq_layout *f) { return f->subs.low.bits != 0; }
 INLINE int groups_of(const pq_layout *f) { return f->size / f->group; }
 INLINE size_t row_bytes(const pq_layout *f, size_t columns) { return columns / f->size * f->bytes; }
 
+// The codes of these formats, or their levels, fill a signed byte.
+INLINE bool is_wide(const pq_layout *f) { return f->codes.low.bits == 8 || f->rule == BY_LEVELS; }
+
 // Where one number's share of a plane is.
 typedef struct {
     int byte, shift, bits;
@@ -92,9 +96,9 @@ typedef struct {
 
 INLINE pq_field field_of(pq_plane p, int index) {
     if (!p.bits) return (pq_field){0, 0, 0};
-    const int per_byte = 8 / p.bits;
-    return (pq_field){p.at + index / (p.run * per_byte) * p.run + index % p.run,
-                      index / p.run % per_byte * p.bits, p.bits};
+    const unsigned i = index, run = p.run, per_byte = 8 / p.bits;
+    return (pq_field){p.at + (int)(i / (run * per_byte) * run + i % run), (int)(i / run % per_byte) * p.bits,
+                      p.bits};
 }
 
 // The low or high part of a sub-scale. Only q4_k's and q5_k's 6-bit numbers are not in planes: of each eight,

@@ -19,18 +19,15 @@ INLINE int loose_bytes(const pq_layout *f) { return f->bytes % 4; }
 INLINE int words_of(const pq_layout *f) { return f->bytes / 4; }
 INLINE int words_at(const pq_layout *f) { return f->scale_at == 0 ? loose_bytes(f) : 0; }
 
-enum { SLICE = 32, PACK_OVERREAD = 16 };
+enum { MAX_LANES = 16, PACK_OVERREAD = 16 };
 
-// 32 activations, rounded. A row of an odd number of 16s ends in a slice that is half zeros.
-typedef struct {
-    int8_t codes[SLICE];
-    float scale;
-    union {
-        int32_t start; // what cancels the weights' zero code: -zero * sum of codes
-        float sum;     // for weights with an offset: sum of codes
-    } group[2];        // one for 32, or two for 16
-    int32_t unused;
-} pq_slice;
+// Activations are rounded a slice at a time, and kept as one record per span of weights that share a scale:
+//     | int8 codes [span] | float32 scale | extra [4] |
+// For weights with an offset, `extra` is the float32 sum of the rounded activations. For the others it is the
+// int32 that cancels what the ISA adds to their codes. A row is padded with zeros to whole slices.
+enum { SLICE = 32 };
+INLINE int span_of(const pq_layout *f) { return f->group < SLICE ? f->group : SLICE; }
+INLINE int record_bytes(const pq_layout *f) { return span_of(f) + 8; }
 
 typedef struct {
     const uint8_t *words, *scales; // of the first panel, at the first block. An expanded panel is all words
@@ -40,9 +37,10 @@ typedef struct {
 // y[t][row] = start[t][row] + the product over `columns`, for the panels and tokens of the tile's shape.
 // Every shape adds in the same order, so the bits do not depend on how the work was cut up.
 typedef struct {
+    const pq_layout *f;
     pq_panels w;
     size_t columns;
-    const uint8_t *x; // pq_slices, or floats
+    const uint8_t *x; // records, or floats
     const float *start;
     float *y;
     size_t x_stride;               // bytes to the next token
@@ -58,12 +56,11 @@ typedef struct {
 enum { MAX_SHAPES = 6, MAX_TILE_PANELS = 4 };
 
 typedef struct {
-    // Unpacks one panel once, for many tokens. Takes at most `expanded_bytes` per row and 16 columns.
+    // Unpacks one panel once, for many tokens, into at most record_bytes per row and span.
     void (*expand)(const uint8_t *words, const uint8_t *scales, size_t columns, uint8_t *out);
-    int expanded_bytes;
-    int chunk;                   // columns to work on at a time; a multiple of MAX_BLOCK
+    int chunk;                   // columns to expand at a time; a multiple of MAX_BLOCK
     int expand_from;             // the fewest tokens that repay `expand`
-    pq_shape shapes[MAX_SHAPES]; // most tokens first; the last is 1 panel by 1 token, packed
+    pq_shape shapes[MAX_SHAPES]; // most tokens first; the last is 1 panel by 1 token
 } pq_product;
 
 // ---- The table. A NULL kernel is inherited from the ISA's fallback.
@@ -79,7 +76,8 @@ typedef struct {
     double (*dot_self)(const uint8_t *a, const uint8_t *b, size_t columns);
     double (*dot_float)(const uint8_t *a, const uint8_t *b, size_t columns);
     // Turns `blocks` blocks of `lanes` rows into a panel, and back. Reads up to PACK_OVERREAD past a row.
-    void (*pack)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel);
+    // `next` is only prefetched: as many bytes as are packed, which the caller will want next.
+    void (*pack)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel, const uint8_t *next);
     void (*unpack)(const uint8_t *panel, size_t blocks, uint8_t *rows, size_t stride);
     const pq_product *int8_product, *float_product;
 } pq_format_kernels;
@@ -91,7 +89,7 @@ typedef struct pq_kernels {
     void (*narrow)(const float *x, size_t count, uint8_t *out, pq_dtype dtype);
     // One token's activations for weights of format `f`. A static_scale of 0 means a scale per slice.
     void (*round)(const pq_layout *f, const uint8_t *x, pq_dtype dtype, size_t columns, float static_scale,
-                  pq_slice *out);
+                  uint8_t *records);
     pq_format_kernels formats[PQ_FORMAT_COUNT];
 } pq_kernels;
 

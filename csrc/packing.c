@@ -13,14 +13,13 @@ typedef struct {
 
 // Packs the panel that ends the matrix, where there is nothing to read past: its last blocks go by a copy.
 static void pack_last_panel(const packing_job *job, const uint8_t *rows, uint8_t *panel) {
-    enum { MAX_LANES = 16 };
     const pq_layout *f = job->f;
     const size_t words = (size_t)job->lanes * 4 * words_of(f), loose = (size_t)job->lanes * loose_bytes(f);
     uint8_t copy[MAX_LANES * MAX_BLOCK_BYTES + PACK_OVERREAD] = {0}, packed[MAX_LANES * MAX_BLOCK_BYTES];
     for (size_t b = 0; b < job->blocks; b++) {
         for (int r = 0; r < job->lanes; r++)
             memcpy(copy + r * f->bytes, rows + r * job->row_bytes + b * f->bytes, f->bytes);
-        job->kernels->pack(copy, f->bytes, 1, packed);
+        job->kernels->pack(copy, f->bytes, 1, packed, copy);
         memcpy(panel + b * words, packed, words);
         memcpy(panel + job->blocks * words + b * loose, packed + words, loose);
     }
@@ -33,7 +32,8 @@ static void pack_panels(void *context, size_t first, size_t count, int worker) {
         if (at + job->panel_bytes + PACK_OVERREAD > job->all_bytes)
             pack_last_panel(job, job->in + at, job->out + at);
         else
-            job->kernels->pack(job->in + at, job->row_bytes, job->blocks, job->out + at);
+            job->kernels->pack(job->in + at, job->row_bytes, job->blocks, job->out + at,
+                               job->in + at + job->panel_bytes);
     }
 }
 
@@ -46,7 +46,7 @@ static void unpack_panels(void *context, size_t first, size_t count, int worker)
 
 static void reorder(pq_piece *piece, int isa, const pq_matrix *w, void *out, int threads) {
     const pq_layout *f = &pq_layouts[w->format];
-    const int lanes = pq_pack_lanes(isa);
+    const int lanes = pq_table_for(isa, w->format, PQ_OP_PACK)->lanes;
     const size_t row = row_bytes(f, w->columns), panels = lanes ? w->rows / lanes : 0;
     if (row == 0 || w->rows == 0) return;
     packing_job job = {f,

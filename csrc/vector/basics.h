@@ -1,0 +1,136 @@
+// Small steps on top of the primitives, and moving data between memory and lanes.
+#pragma once
+#include "tuning.h"
+
+#include <math.h>
+
+INLINE vf f_zero(void) { return f_set(0); }
+INLINE vf f_abs(vf v) { return f_from_bits(i_and(f_bits(v), i_set(0x7fffffff))); }
+INLINE vf f_negate(vf v) { return f_from_bits(i_xor(f_bits(v), i_set(0x80000000))); }
+INLINE vi i_select(vm m, vi yes, vi no) { return f_bits(f_select(m, f_from_bits(yes), f_from_bits(no))); }
+INLINE vm f_is_finite(vf v) { return f_less(f_abs(v), f_set(INFINITY)); }
+INLINE vi b_set(int byte) { return i_set(0x01010101u * (uint8_t)byte); }
+INLINE vi i_shift_right(vi v, int n) { return n > 0 ? i_right(v, n) : n < 0 ? i_left(v, -n) : v; }
+INLINE vf f_from_half(vi bits) { return h_to_float(h_narrow(bits)); }
+INLINE vf as_stored(vf scale) { return h_to_float(h_from_float(scale)); }
+
+// The nearest whole number in low..high: floats this large have no bits left for a fraction.
+INLINE vf nearest(vf v, int low, int high) {
+    const vf large = f_set(0x1.8p23f);
+    return f_sub(f_add(f_clamp(v, f_set((float)low), f_set((float)high)), large), large);
+}
+
+// 1 / scale, or 0 where that is not finite.
+INLINE vf inverse(vf scale) {
+    const vf v = f_div(f_set(1), scale);
+    return f_select(f_is_finite(v), v, f_zero());
+}
+
+// mxfp4's scale, 2^(exponent - 128). The two smallest are subnormal.
+INLINE vf power_of_two(vi exponent) {
+    const vi subnormal = i_left(i_add(exponent, i_set(1)), 21),
+             normal = i_left(i_sub(exponent, i_set(1)), 23);
+    return f_from_bits(i_select(f_less(f_from_int(exponent), f_set(2)), subnormal, normal));
+}
+
+// The levels of `f` plus `bias`, in every quad, for b_shuffle.
+INLINE vi level_table(const pq_layout *f, int bias) {
+    int words[LANES];
+    EACH(i, LANES) {
+        uint32_t word = 0;
+        EACH(k, 4) word |= (uint32_t)(uint8_t)(f->levels[i % 4 * 4 + k] + bias) << 8 * k;
+        words[i] = (int)word;
+    }
+    return i_of(words);
+}
+
+// What the kernels that multiply in int8 see added to each weight's integer value, and the largest sum of the
+// two.
+INLINE int bias_of(const pq_layout *f) {
+    return is_wide(f) ? WIDE_BIAS : f->levels ? f->levels[7] : f->codes.zero;
+}
+INLINE int reach_of(const pq_layout *f) {
+    return is_wide(f) ? WIDE_CODES : f->levels ? 2 * bias_of(f) : top_of(f->codes);
+}
+
+// Stored codes, one to a byte, as their integer values plus `bias`.
+INLINE vi biased(const pq_layout *f, vi codes, int bias) {
+    if (f->levels) return b_shuffle(level_table(f, bias), codes);
+    if (f->codes.low.bits == 8) return bias ? i_xor(codes, b_set(bias)) : codes;
+    return bias == f->codes.zero ? codes : b_sub(codes, b_set(f->codes.zero - bias));
+}
+
+INLINE vf load_floats(const uint8_t *p, pq_dtype dtype) {
+    switch (dtype) {
+    case PQ_FLOAT16: return h_to_float(h_load(p));
+    case PQ_BFLOAT16: return f_from_bits(i_left(h_widen(h_load(p)), 16));
+    case PQ_FLOAT64: return f_load_doubles(p);
+    default: return f_load(p);
+    }
+}
+
+INLINE void transpose(vi v[LANES]) {
+    EACH(q, QUADS) q_transpose(v + 4 * q);
+    EACH(i, 4) {
+        vi across[QUADS];
+        EACH(q, QUADS) across[q] = v[4 * q + i];
+        q_swap(across);
+        EACH(q, QUADS) v[4 * q + i] = across[q];
+    }
+}
+
+// Lane r of words[i] is word i of the 16 bytes at p + r * stride.
+INLINE void load_words(const uint8_t *p, size_t stride, vi words[4]) {
+    EACH(r, 4) words[r] = q_load(p + r * stride, 4 * stride);
+    q_transpose(words);
+}
+
+// The reverse, for any `count` of words. It writes nothing else.
+INLINE void store_words(uint8_t *p, size_t stride, const vi *words, int count) {
+    if (count < 4) {
+        EACH(i, count) {
+            uint32_t lanes[LANES];
+            i_store(lanes, words[i]);
+            EACH(r, LANES) write_u32(p + r * stride + 4 * i, lanes[r]);
+        }
+        return;
+    }
+    EACH(piece, (count + 3) / 4) {
+        const int first = 4 * piece + 4 <= count ? 4 * piece : count - 4;
+        vi rows[4];
+        EACH(i, 4) rows[i] = words[first + i];
+        q_transpose(rows);
+        EACH(r, 4) q_store(p + r * stride + 4 * first, 4 * stride, rows[r]);
+    }
+}
+
+INLINE vi load_columns_of(const uint8_t *p, pq_dtype dtype, size_t stride, int rows, int columns, vf *out) {
+    vi largest = i_set(0);
+    for (int c = 0; c < columns; c += LANES, p += LANES * dtype_bytes(dtype)) {
+        vi v[LANES];
+        EACH(r, LANES) v[r] = f_bits(load_floats(p + (r < rows ? r : 0) * stride, dtype));
+        transpose(v);
+        EACH(i, LANES) {
+            out[c + i] = f_from_bits(v[i]);
+            v[i] = i_and(v[i], i_set(0x7fffffff));
+        }
+        EACH(i, LANES / 2) largest = i_max(largest, i_max(v[2 * i], v[2 * i + 1]));
+    }
+    return largest;
+}
+
+// Lane r of out[c] is value c of row r. Lanes past `rows` repeat row 0. Returns each row's largest magnitude;
+// compared as integers, a NaN is larger than any number, so it is never lost.
+NOINLINE vf load_columns(const uint8_t *p, pq_dtype dtype, size_t stride, int rows, int columns, vf *out) {
+    if (rows < LANES) return f_from_bits(load_columns_of(p, dtype, stride, rows, columns, out));
+    switch (dtype) {
+    case PQ_FLOAT16: return f_from_bits(load_columns_of(p, PQ_FLOAT16, stride, LANES, columns, out));
+    case PQ_BFLOAT16: return f_from_bits(load_columns_of(p, PQ_BFLOAT16, stride, LANES, columns, out));
+    case PQ_FLOAT64: return f_from_bits(load_columns_of(p, PQ_FLOAT64, stride, LANES, columns, out));
+    default: return f_from_bits(load_columns_of(p, PQ_FLOAT32, stride, LANES, columns, out));
+    }
+}
+
+INLINE void prefetch_bytes(const uint8_t *p, int count) {
+    EACH(line, (count + 63) / 64) prefetch(p + 64 * line);
+}

@@ -1,0 +1,131 @@
+// Dequantize, and the dot products of one row.
+#pragma once
+#include "row.h"
+
+enum { PER_SLICE = SLICE / LANES }; // vectors of floats
+
+// Where a block is 16 weights, a row may end in the middle of a slice.
+INLINE bool past_end(const pq_layout *f, size_t column, size_t columns) {
+    return f->size < SLICE && column >= columns;
+}
+
+INLINE void dequantize(const pq_layout *f, const uint8_t *data, size_t blocks, float *out) {
+    const size_t columns = blocks * f->size;
+    for (size_t at = 0; at < columns; at += STEP_COLUMNS, data += step_bytes(f)) {
+        const size_t count = min_size(STEP_COLUMNS, columns - at);
+        uint8_t side[MAX_STEP_BYTES];
+        const uint8_t *p = whole_step(f, data, count, side);
+        decoded_step step;
+        decode_step(f, p, &step);
+        ROLLED for (size_t slice = 0; slice * SLICE < count; slice++) {
+            EACH(i, PER_SLICE) {
+                const size_t column = slice * SLICE + i * LANES;
+                if (!past_end(f, column, count))
+                    f_store(out + at + column, step_weights(f, p, &step, slice, i));
+            }
+        }
+    }
+}
+
+// Four running sums hide the adder's latency.
+INLINE double total_of(const vf total[4]) {
+    return f_sum(f_add(f_add(total[0], total[1]), f_add(total[2], total[3])));
+}
+
+// Adds the products of a's weights with `count` floats.
+INLINE void add_float_products(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns,
+                               vf total[4]) {
+    for (size_t at = 0; at < columns; at += STEP_COLUMNS, a += step_bytes(f)) {
+        const size_t count = min_size(STEP_COLUMNS, columns - at);
+        uint8_t side[MAX_STEP_BYTES];
+        const uint8_t *p = whole_step(f, a, count, side);
+        decoded_step step;
+        decode_step(f, p, &step);
+        ROLLED for (size_t slice = 0; slice * SLICE < count; slice++) {
+            EACH(i, PER_SLICE) {
+                const size_t column = slice * SLICE + i * LANES;
+                if (past_end(f, column, count)) continue;
+                const vf sum =
+                    f_fma(step_weights(f, p, &step, slice, i), f_load(b + 4 * (at + column)), total[0]);
+                EACH(k, 3) total[k] = total[k + 1];
+                total[3] = sum;
+            }
+        }
+    }
+}
+
+INLINE double dot_float(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns) {
+    vf total[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
+    add_float_products(f, a, b, columns, total);
+    return total_of(total);
+}
+
+// For two rows that do not suit dot_int8: decodes b a piece at a time, with kernels that exist anyway.
+INLINE double dot_decoded(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns,
+                          void (*decode)(const uint8_t *, size_t, float *),
+                          double (*dot)(const uint8_t *, const uint8_t *, size_t)) {
+    enum { PIECE = 2048 };
+    vf floats[PIECE / LANES];
+    double total = 0;
+    for (size_t at = 0; at < columns; at += PIECE) {
+        const size_t count = min_size(PIECE, columns - at);
+        decode(b + row_bytes(f, at), divide_up(count, f->size), (float *)floats);
+        total += dot(a + row_bytes(f, at), (const uint8_t *)floats, count);
+    }
+    return total;
+}
+
+// Four vectors of QUADS slices each, with four partial sums a slice -> one whole sum a lane.
+INLINE vf slice_sums(const vi parts[4], int largest) {
+    const vi pairs[2] = {q_add_pairs(parts[0], parts[1], largest), q_add_pairs(parts[2], parts[3], largest)};
+    return f_from_int(q_interleave(q_add_pairs(pairs[0], pairs[1], 2 * largest)));
+}
+
+// The sum of w times x over `count` vectors.
+INLINE vi products(const vi *w, const vi *x, int count, int reach) {
+    sums s = sums_start(i_set(0));
+    EACH(i, count) s = sums_add(s, w[i], x[i], i, reach);
+    return sums_total(s);
+}
+
+// a's format is f, and b's is g, which has no offset.
+INLINE double dot_int8(const pq_layout *f, const pq_layout *g, const uint8_t *a, const uint8_t *b,
+                       size_t columns) {
+    const int bias = bias_of(f), reach = is_wide(f) ? ANY_BYTES : reach_of(f);
+    const int groups = halves_of(f), count = 2 / groups; // vectors to a group
+    const int largest = 4 * count * 128 * (is_wide(f) ? 128 : bias > reach - bias ? bias : reach - bias);
+    const vi constant[2] = {b_set(has_offset(f) ? 1 : bias), b_set(has_offset(f) ? 1 : bias)};
+    vf total[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
+    for (size_t at = 0; at < columns; at += STEP_COLUMNS, a += step_bytes(f), b += step_bytes(g)) {
+        uint8_t side[2][MAX_STEP_BYTES];
+        const uint8_t *p = whole_step(f, a, columns - at, side[0]),
+                      *q = whole_step(g, b, columns - at, side[1]);
+        EACH(part, STEP / LANES) {
+            const int slice = part * LANES;
+            vi wx[2][4], x_only[2][4];
+            EACH(j, 4) {
+                vi w[2], x[2];
+                row_codes(f, p, slice + j * QUADS, bias, w);
+                row_codes(g, q, slice + j * QUADS, 0, x);
+                EACH(half, groups) {
+                    wx[half][j] = products(w + half, x + half, count, reach);
+                    x_only[half][j] = products(constant, x + half, count, has_offset(f) ? 1 : reach);
+                    if (bias) wx[half][j] = i_sub(wx[half][j], x_only[half][j]);
+                }
+            }
+            EACH(half, groups) {
+                vf sum = f_mul(slice_sums(wx[half], largest), row_scales(f, p, slice, half));
+                if (has_offset(f))
+                    sum = f_fma(slice_sums(x_only[half], 1024), row_offsets(f, p, slice, half), sum);
+                vf *into = &total[2 * part + half];
+                *into = f_fma(sum, row_scales(g, q, slice, half % halves_of(g)), *into);
+            }
+        }
+    }
+    return total_of(total);
+}
+
+// Whether two rows of this format can go through dot_int8. mxfp4's scales are too large to multiply in turn.
+INLINE bool suits_int8(const pq_layout *f) {
+    return !has_offset(f) && !has_subs(f) && f->rule != BY_EXPONENT;
+}

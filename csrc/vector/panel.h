@@ -1,0 +1,160 @@
+// The unpacker for work down a panel, with one row in each lane, and making panels (see kernels.h).
+#pragma once
+#include "batch.h"
+
+INLINE int panel_block_bytes(const pq_layout *f) { return words_of(f) * VECTOR_BYTES; }
+INLINE int panel_scale_bytes(const pq_layout *f) { return loose_bytes(f) * LANES; }
+
+INLINE void pack(const pq_layout *f, const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel,
+                 const uint8_t *next) {
+    uint8_t *scales = panel + blocks * panel_block_bytes(f);
+    for (size_t b = 0; b < blocks;
+         b++, rows += f->bytes, panel += panel_block_bytes(f), next += LANES * f->bytes) {
+        prefetch_bytes(next, LANES * f->bytes);
+        const uint8_t *p = rows + words_at(f);
+        const int squares = words_of(f) / LANES;
+        ROLLED for (int square = 0; square < squares; square++) {
+            vi words[LANES];
+            EACH(r, LANES) words[r] = i_load(p + r * stride + square * VECTOR_BYTES);
+            transpose(words);
+            EACH(i, LANES) i_store(panel + (square * LANES + i) * VECTOR_BYTES, words[i]);
+        }
+        EACH(piece, (words_of(f) % LANES + 3) / 4) {
+            const int first = squares * LANES + 4 * piece;
+            vi words[4];
+            load_words(p + 4 * first, stride, words);
+            EACH(i, 4)
+                if (first + i < words_of(f)) i_store(panel + (first + i) * VECTOR_BYTES, words[i]);
+        }
+        if (loose_bytes(f))
+            EACH(r, LANES)
+                memcpy(scales + (b * LANES + r) * loose_bytes(f), rows + r * stride + f->scale_at,
+                       loose_bytes(f));
+    }
+}
+
+// The loose scales of one block, as they are stored.
+INLINE vi panel_loose(const pq_layout *f, const uint8_t *scales) {
+    return loose_bytes(f) == 1 ? i_and(i_load_signed_bytes(scales), i_set(0xff)) : h_widen(h_load(scales));
+}
+
+INLINE void unpack(const pq_layout *f, const uint8_t *panel, size_t blocks, uint8_t *rows, size_t stride) {
+    const uint8_t *scales = panel + blocks * panel_block_bytes(f);
+    for (size_t b = 0; b < blocks; b++, panel += panel_block_bytes(f), scales += panel_scale_bytes(f)) {
+        vi words[MAX_BLOCK_BYTES / 4];
+        EACH(i, words_of(f)) words[i] = i_load(panel + i * VECTOR_BYTES);
+        store_blocks(f, words, loose_bytes(f) ? panel_loose(f, scales) : i_set(0), rows + b * f->bytes,
+                     stride);
+    }
+}
+
+// The word that holds byte `byte` of each row's block.
+INLINE vi panel_word(const pq_layout *f, const uint8_t *block, int byte) {
+    return i_load(block + (byte - words_at(f)) / 4 * VECTOR_BYTES);
+}
+INLINE int bit_in_word(const pq_layout *f, int byte) { return 8 * ((byte - words_at(f)) % 4); }
+
+// Adds one plane's bits to `codes`, from bit `up` on, for four columns. `slice` varies at run time, which
+// keeps the loop over a block of 256 short; `column` is a constant, within the slice.
+INLINE vi add_panel_plane(const pq_layout *f, pq_plane plane, int up, const uint8_t *block, int slice,
+                          int column, vi codes) {
+    const pq_field outer = field_of(plane, slice * SLICE), inner = field_of(plane, column);
+    const vi word = panel_word(f, block + (outer.byte - plane.at) * LANES, inner.byte);
+    const int mask = (1 << plane.bits) - 1;
+    if (plane.bits == 8) return word;
+    if (plane.run == 1) { // the four are in one byte: copy it to all four, and test each one's own bits
+        int order[LANES];
+        uint32_t first_bits = 0;
+        EACH(r, LANES) order[r] = 0x01010101 * (r % 4 * 4 + bit_in_word(f, inner.byte) / 8);
+        EACH(k, 4) first_bits |= 1u << (8 * k + inner.shift + k * plane.bits);
+        const vi bytes = b_shuffle(word, i_of(order));
+        EACH(bit, plane.bits)
+            codes = b_or_where(codes, bytes, i_set(first_bits << bit), b_set(1 << (up + bit)));
+        return codes;
+    }
+    if (plane.run < SLICE)
+        return i_or(codes, i_and(i_shift_right(word, inner.shift - up), b_set(mask << up)));
+    if (plane.bits == 1) return b_or_where(codes, word, b_set(1 << outer.shift), b_set(1 << up));
+    return i_or(codes, i_and(i_shift_right(i_right_by(word, outer.shift), -up), b_set(mask << up)));
+}
+
+// Four columns' integer values plus bias_of(f), one to a byte.
+INLINE vi panel_codes(const pq_layout *f, const uint8_t *block, int slice, int column) {
+    vi codes = add_panel_plane(f, f->codes.low, 0, block, slice, column, i_set(0));
+    if (f->codes.high.bits)
+        codes = add_panel_plane(f, f->codes.high, f->codes.low.bits, block, slice, column, codes);
+    return biased(f, codes, bias_of(f));
+}
+
+INLINE vf panel_half(const pq_layout *f, const uint8_t *block, int byte) {
+    const vi word = panel_word(f, block, byte);
+    return f_from_half(bit_in_word(f, byte) ? i_right(word, 16) : i_and(word, i_set(0xffff)));
+}
+
+INLINE vi panel_field(const pq_layout *f, const uint8_t *block, pq_field field, int from, int up,
+                      uint32_t repeat) {
+    const vi moved = i_shift_right(panel_word(f, block, field.byte), from + field.shift - up);
+    return i_and(moved, i_set(repeat * (((1u << field.bits) - 1) << up)));
+}
+
+INLINE vf panel_sub(const pq_layout *f, const uint8_t *block, int index) {
+    const pq_field low = sub_field(f, index, false), high = sub_field(f, index, true);
+    const int bit = bit_in_word(f, low.byte);
+    if (low.bits == 8)
+        return f_from_int(i_right_signed(i_shift_right(panel_word(f, block, low.byte), bit - 24), 24));
+    // Along a run, four numbers are put together in one word, and the compiler shares that work among them.
+    const bool in_fours = f->subs.low.run != 1;
+    vi sub = panel_field(f, block, low, in_fours ? 0 : bit, 0, in_fours ? 0x01010101 : 1);
+    if (high.bits)
+        sub = i_or(sub, panel_field(f, block, high, in_fours ? 0 : bit_in_word(f, high.byte), low.bits,
+                                    in_fours ? 0x01010101 : 1));
+    if (in_fours) sub = bit == 24 ? i_right(sub, 24) : i_and(i_shift_right(sub, bit), i_set(0xff));
+    return f_from_int(f->subs.zero ? i_sub(sub, i_set(f->subs.zero)) : sub);
+}
+
+typedef struct {
+    vf scale[MAX_GROUPS], offset[MAX_GROUPS];
+} group_scales;
+
+INLINE void panel_scales(const pq_layout *f, const uint8_t *block, const uint8_t *loose, group_scales *out) {
+    const vf scale = f->rule == BY_EXPONENT ? power_of_two(panel_loose(f, loose))
+                     : loose_bytes(f)       ? h_to_float(h_load(loose))
+                                            : panel_half(f, block, f->scale_at);
+    const vf offset = has_offset(f) ? panel_half(f, block, f->offset_at) : f_zero();
+    EACH(g, groups_of(f)) {
+        out->scale[g] = has_subs(f) ? f_mul(scale, panel_sub(f, block, g)) : scale;
+        if (has_offset(f))
+            out->offset[g] =
+                has_subs(f) ? f_mul(f_negate(offset), panel_sub(f, block, groups_of(f) + g)) : offset;
+    }
+}
+
+// A block's spans: the loop over its slices stays rolled, and the one over a slice's spans does not.
+INLINE int slices_of(const pq_layout *f) { return (f->size + SLICE - 1) / SLICE; }
+INLINE int spans_per_slice(const pq_layout *f) { return f->size / slices_of(f) / span_of(f); }
+INLINE int group_of(const pq_layout *f, int slice, int span) {
+    return has_subs(f) ? slice * spans_per_slice(f) + span : 0;
+}
+
+// An expanded panel has, for each span, a vector for each four codes, then the scales, then the offsets.
+INLINE int expanded_bytes(const pq_layout *f) { return record_bytes(f) * LANES; }
+
+INLINE void expand(const pq_layout *f, const uint8_t *block, const uint8_t *loose, size_t columns,
+                   uint8_t *out) {
+    const int words = span_of(f) / 4;
+    for (size_t at = 0; at < columns;
+         at += f->size, block += panel_block_bytes(f), loose += panel_scale_bytes(f)) {
+        group_scales scales;
+        panel_scales(f, block, loose, &scales);
+        ROLLED for (int slice = 0; slice < slices_of(f); slice++) {
+            EACH(span, spans_per_slice(f)) {
+                EACH(i, words)
+                    i_store(out + i * VECTOR_BYTES, panel_codes(f, block, slice, span * span_of(f) + 4 * i));
+                f_store(out + words * VECTOR_BYTES, scales.scale[group_of(f, slice, span)]);
+                if (has_offset(f))
+                    f_store(out + (words + 1) * VECTOR_BYTES, scales.offset[group_of(f, slice, span)]);
+                out += expanded_bytes(f);
+            }
+        }
+    }
+}

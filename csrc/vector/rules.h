@@ -1,0 +1,164 @@
+// How a block with one scale chooses it, with one block in each lane. scalar/rules.c explains the rules.
+#pragma once
+#include "batch.h"
+#include "searches.h"
+
+#include <stdlib.h>
+
+enum { MAX_PLAIN_BLOCK = 64 }; // the largest block that has one scale
+
+INLINE void full_range(const pq_layout *f, float divisor, batch *b) {
+    const vf scale = f_div(extreme_of(f->size, b->x), f_set(far_end(f) < 0 ? -divisor : divisor));
+    const vf multiplier = inverse(scale), centre = f_set((float)f->codes.zero + 0.5f);
+    b->scale = to_half(scale);
+    EACH(i, f->size) b->codes[i] = i_truncate(f_add(f_mul(b->x[i], multiplier), centre));
+}
+
+INLINE void symmetric(const pq_layout *f, batch *b) {
+    const vf scale = f_div(b->largest, f_set((float)abs(near_end(f)))), multiplier = inverse(scale);
+    b->scale = to_half(scale);
+    EACH(i, f->size) {
+        // Adding the float just below a half, with the value's sign, and truncating is roundf.
+        const vf v = f_mul(b->x[i], multiplier);
+        const vi nudge = i_or(i_and(f_bits(v), i_set(0x80000000)), f_bits(f_set(0.49999997f)));
+        b->codes[i] = i_add(i_truncate(f_add(v, f_from_bits(nudge))), i_set(f->codes.zero));
+    }
+}
+
+INLINE void min_max(const pq_layout *f, batch *b) {
+    vf min, max;
+    range_of(f->size, b->x, &min, &max);
+    const vf scale = f_div(f_sub(max, min), f_set((float)top_of(f->codes))), multiplier = inverse(scale);
+    b->scale = to_half(scale);
+    b->offset = to_half(min);
+    EACH(i, f->size) b->codes[i] = i_truncate(f_add(f_mul(f_sub(b->x[i], min), multiplier), f_set(0.5f)));
+}
+
+INLINE void by_exponent(const pq_layout *f, batch *b) {
+    const vi bits = f_bits(b->largest), field = i_right(bits, 23);
+    const vf power = f_from_int(i_sub(field, i_set(126)));
+    const vf mantissa = f_from_bits(i_or(i_and(bits, i_set(0x7fffff)), f_bits(f_set(0.5f))));
+    const vm rounds_up = f_at_most(power, f_add(power, f_mul(f_sub(mantissa, f_set(1)), f_set(1.442695f))));
+    b->scale = i_max(i_sub(field, i_select(rounds_up, i_set(1), i_set(2))), i_set(0));
+    // 2^(128 - exponent) may not be a float, but half of it is.
+    const vf multiplier = f_from_bits(i_left(i_sub(i_set(254), b->scale), 23));
+    ROLLED for (int i = 0; i < f->size; i++) {
+        const vf half_size = f_mul(f_abs(b->x[i]), multiplier);
+        vf code = f_zero();
+        EACH(k, 7) {
+            const vf midpoint = f_set(0.25f * (float)(f->levels[k] + f->levels[k + 1]));
+            code = f_add_where(f_less(midpoint, half_size), code, f_set(1));
+        }
+        b->codes[i] =
+            i_truncate(f_add_where(m_and(f_less(b->x[i], f_zero()), f_less(f_zero(), code)), code, f_set(8)));
+    }
+}
+
+NOINLINE void by_importance(const pq_layout *f, batch *b) {
+    vf w[SLICE], offset = f_zero();
+    weigh(f->size, b->x, b->importance, b->row_power, w);
+    b->scale = to_half(has_offset(f) ? search_span(f->size, top_of(f->codes), span_search_of(f, true), b->x,
+                                                   w, b->codes, &offset)
+                                     : search_reach(f->size, f->codes.zero, b->x, w, b->codes));
+    b->offset = to_half(offset);
+}
+
+NOINLINE void error_weights(const pq_layout *f, const pq_rule *rule, const batch *b, vf *w) {
+    for (int i = 0; i < f->size; i++) {
+        w[i] = f_set(b->importance ? b->importance[i] : 1);
+        if (rule->method == PQ_WEIGHTED) w[i] = f_mul(w[i], f_mul(b->x[i], b->x[i]));
+    }
+}
+
+INLINE vf error_of(const pq_layout *f, vi scale, const vi *codes, const vf *x, const vf *w) {
+    const vf top = f_set((float)top_of(f->codes)), zero = f_set((float)f->codes.zero);
+    vf l[MAX_PLAIN_BLOCK];
+    for (int i = 0; i < f->size; i++) l[i] = f_sub(f_min(f_from_int(codes[i]), top), zero);
+    return line_error(f->size, false, f_from_half(scale), f_zero(), x, w, l);
+}
+
+// tie_break and best_of_two. The batch holds the symmetric rule's result, and `full` is full range's.
+NOINLINE void one_of_two(const pq_layout *f, const pq_rule *rule, batch *b, vi full_scale, const vi *full) {
+    const bool prefers_full = rule->method == PQ_TIE_BREAK || f->rule != BY_SYMMETRIC;
+    vm other;
+    if (rule->method == PQ_TIE_BREAK) {
+        vf min, max;
+        range_of(f->size, b->x, &min, &max);
+        other = f_less(f_abs(f_add(max, min)), f_div(f_sub(max, min), f_set(rule->parameter)));
+    } else {
+        vf w[MAX_PLAIN_BLOCK];
+        error_weights(f, rule, b, w);
+        const vf full_error = error_of(f, full_scale, full, b->x, w),
+                 even_error = error_of(f, b->scale, b->codes, b->x, w);
+        other = prefers_full ? f_less(even_error, full_error) : f_less(full_error, even_error);
+    }
+    b->scale = prefers_full ? i_select(other, b->scale, full_scale) : i_select(other, full_scale, b->scale);
+    for (int i = 0; i < f->size; i++)
+        b->codes[i] =
+            prefers_full ? i_select(other, b->codes[i], full[i]) : i_select(other, full[i], b->codes[i]);
+}
+
+// ---- rmse, mad and weighted
+
+typedef struct {
+    int n, low, high;
+    bool absolute, has_offset;
+    const vf *x;
+    line_sums base;
+    vf least, scale, offset;
+    vf w[MAX_PLAIN_BLOCK], l[MAX_PLAIN_BLOCK];
+} fit;
+
+NOINLINE void try_scale(fit *s, vf scale, vf offset, bool is_first) {
+    scale = as_stored(scale);
+    offset = as_stored(offset);
+    sum_codes(s->base, s->n, s->low, s->high, inverse(scale), offset, s->x, s->w, s->l);
+    const vf error = line_error(s->n, s->absolute, scale, offset, s->x, s->w, s->l);
+    const vm better = f_less(error, s->least);
+    s->least = is_first ? error : f_select(better, error, s->least);
+    s->scale = is_first ? scale : f_select(better, scale, s->scale);
+    s->offset = is_first ? offset : f_select(better, offset, s->offset);
+}
+
+NOINLINE void try_near(fit *s, vf scale, vf offset) {
+    if (!s->absolute) {
+        const line_sums sum =
+            sum_codes(s->base, s->n, s->low, s->high, inverse(scale), offset, s->x, s->w, s->l);
+        scale = s->has_offset ? slope_of(sum) : f_div(sum.xl, sum.ll);
+        if (s->has_offset) offset = f_div(f_sub(sum.x, f_mul(scale, sum.l)), sum.w);
+    }
+    try_scale(s, scale, offset, false);
+}
+
+NOINLINE void least_error(const pq_layout *f, const pq_rule *rule, batch *b) {
+    const int zero = f->codes.zero, top = top_of(f->codes);
+    fit s = {f->size, -zero, top - zero, rule->method == PQ_MAD, has_offset(f), .x = b->x};
+    error_weights(f, rule, b, s.w);
+    s.base = sum_weights(s.n, s.x, s.w);
+    if (has_offset(f)) {
+        vf min, max;
+        range_of(s.n, s.x, &min, &max);
+        try_scale(&s, f_div(f_sub(max, min), f_set((float)top)), min, true);
+        ROLLED for (int both = 0; both < FIT_INSETS * FIT_INSETS; both++) {
+            const float low = fit_inset(both / FIT_INSETS), high = fit_inset(both % FIT_INSETS);
+            const vf scale = f_div(f_sub(max, min), f_set((float)top + low + high));
+            try_near(&s, scale, f_add(min, f_mul(scale, f_set(low))));
+        }
+    } else {
+        const vf extreme = extreme_of(s.n, s.x);
+        try_scale(&s, f_div(extreme, f_set((float)far_end(f))), f_zero(), true);
+        try_scale(&s, f_div(b->largest, f_set((float)abs(near_end(f)))), f_zero(), false);
+        ROLLED for (int step = 0; step < FIT_STEPS; step++) {
+            try_near(&s, f_div(extreme, f_set(fit_reach(far_end(f), step))), f_zero());
+            try_near(&s, f_div(extreme, f_set(fit_reach(near_end(f), step))), f_zero());
+        }
+    }
+    const vf scale = s.scale, offset = s.offset;
+    ROLLED for (int step = -FIT_NUDGES; step <= FIT_NUDGES; step++)
+        try_near(&s, f_mul(scale, f_set(fit_nudge(far_end(f), step))), offset);
+
+    sum_codes(s.base, s.n, s.low, s.high, inverse(s.scale), s.offset, s.x, s.w, s.l);
+    for (int i = 0; i < s.n; i++) b->codes[i] = i_add(i_truncate(s.l[i]), i_set(zero));
+    b->scale = to_half(s.scale);
+    b->offset = to_half(s.offset);
+}

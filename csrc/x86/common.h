@@ -1,0 +1,129 @@
+// The primitives that all x86 widths spell alike. The including file defines the types, and MM and SI, which
+// name an intrinsic of its width.
+#pragma once
+
+enum { QUADS = LANES / 4, VECTOR_BYTES = 4 * LANES };
+
+INLINE vf f_set(float v) { return MM(set1_ps)(v); }
+INLINE vf f_load(const void *p) { return MM(loadu_ps)((const float *)p); }
+INLINE void f_store(void *p, vf v) { MM(storeu_ps)((float *)p, v); }
+INLINE vf f_add(vf a, vf b) { return MM(add_ps)(a, b); }
+INLINE vf f_sub(vf a, vf b) { return MM(sub_ps)(a, b); }
+INLINE vf f_mul(vf a, vf b) { return MM(mul_ps)(a, b); }
+INLINE vf f_div(vf a, vf b) { return MM(div_ps)(a, b); }
+INLINE vf f_sqrt(vf v) { return MM(sqrt_ps)(v); }
+INLINE vf f_min(vf a, vf b) { return MM(min_ps)(a, b); }
+INLINE vf f_max(vf a, vf b) { return MM(max_ps)(a, b); }
+INLINE vf f_clamp(vf v, vf low, vf high) { return f_min(f_max(v, low), high); }
+INLINE vf f_from_int(vi v) { return MM(cvtepi32_ps)(v); }
+INLINE vi i_truncate(vf v) { return MM(cvttps_epi32)(v); }
+INLINE vi i_round(vf v) { return MM(cvtps_epi32)(v); }
+INLINE vi f_bits(vf v) { return SI(castps)(v); }
+
+INLINE vi i_set(uint32_t v) { return MM(set1_epi32)((int)v); }
+INLINE vi i_load(const void *p) { return SI(loadu)((const vi *)p); }
+INLINE void i_store(void *p, vi v) { SI(storeu)((vi *)p, v); }
+INLINE vi i_add(vi a, vi b) { return MM(add_epi32)(a, b); }
+INLINE vi i_sub(vi a, vi b) { return MM(sub_epi32)(a, b); }
+INLINE vi i_mul(vi a, vi b) { return MM(mullo_epi32)(a, b); }
+INLINE vi i_max(vi a, vi b) { return MM(max_epi32)(a, b); }
+INLINE vi i_and(vi a, vi b) { return SI (and)(a, b); }
+INLINE vi i_or(vi a, vi b) { return SI(or)(a, b); }
+INLINE vi i_xor(vi a, vi b) { return SI(xor)(a, b); }
+INLINE vi i_left(vi v, int n) { return MM(slli_epi32)(v, n); }
+INLINE vi i_right(vi v, int n) { return MM(srli_epi32)(v, n); }
+INLINE vi i_right_signed(vi v, int n) { return MM(srai_epi32)(v, n); }
+
+INLINE vi b_sub(vi a, vi b) { return MM(sub_epi8)(a, b); }
+INLINE vi b_min(vi a, vi b) { return MM(min_epu8)(a, b); }
+INLINE vi b_shuffle(vi table, vi index) { return MM(shuffle_epi8)(table, index); }
+
+// a0 a1 a2 a3 b0 b1 b2 b3 c0 .. d3  ->  a0 b0 c0 d0 a1 b1 c1 d1 .. d3, in each quad
+INLINE vi b_pack(vi a, vi b, vi c, vi d) {
+    int order[LANES];
+    EACH(i, LANES) order[i] = 0x0c080400 + 0x01010101 * (i % 4);
+    return b_shuffle(MM(packus_epi16)(MM(packs_epi32)(a, b), MM(packs_epi32)(c, d)), i_of(order));
+}
+
+#if LANES < 16
+INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
+    return i_or(v, i_and(MM(cmpeq_epi8)(i_and(bytes, bit), bit), value));
+}
+INLINE vm m_and(vm a, vm b) { return MM(and_ps)(a, b); }
+INLINE vm m_or(vm a, vm b) { return MM(or_ps)(a, b); }
+INLINE unsigned m_bits(vm m) { return (unsigned)MM(movemask_ps)(m); }
+INLINE vm f_less(vf a, vf b) { return MM(cmp_ps)(a, b, _CMP_LT_OQ); }
+INLINE vm f_at_most(vf a, vf b) { return MM(cmp_ps)(a, b, _CMP_LE_OQ); }
+INLINE vm f_equal(vf a, vf b) { return MM(cmp_ps)(a, b, _CMP_EQ_OQ); }
+INLINE vf f_select(vm m, vf yes, vf no) { return MM(blendv_ps)(no, yes, m); }
+INLINE vf f_add_where(vm m, vf a, vf b) { return f_add(a, m_and(m, b)); }
+#endif
+
+INLINE void q_transpose(vi v[4]) {
+    const vi ab01 = MM(unpacklo_epi32)(v[0], v[1]), ab23 = MM(unpackhi_epi32)(v[0], v[1]);
+    const vi cd01 = MM(unpacklo_epi32)(v[2], v[3]), cd23 = MM(unpackhi_epi32)(v[2], v[3]);
+    v[0] = MM(unpacklo_epi64)(ab01, cd01);
+    v[1] = MM(unpackhi_epi64)(ab01, cd01);
+    v[2] = MM(unpacklo_epi64)(ab23, cd23);
+    v[3] = MM(unpackhi_epi64)(ab23, cd23);
+}
+
+INLINE vi q_add_pairs(vi a, vi b, int largest) {
+    if (largest <= INT16_MAX) return MM(madd_epi16)(MM(packs_epi32)(a, b), MM(set1_epi16)(1));
+    const vf x = f_from_bits(a), y = f_from_bits(b);
+    return i_add(f_bits(MM(shuffle_ps)(x, y, 0x88)), f_bits(MM(shuffle_ps)(x, y, 0xdd)));
+}
+
+INLINE void prefetch(const void *p) { _mm_prefetch((const char *)p, _MM_HINT_T0); }
+
+// Broadcasting from memory costs x86 no more than a load, so four words are just their address.
+typedef const uint8_t *four_words;
+INLINE four_words load_four_words(const uint8_t *p) { return p; }
+
+#ifdef DPBUSD
+// vpdpbusd multiplies unsigned by signed bytes and sums in 32 bits, so wide codes get 128 added.
+enum { WIDE_BIAS = 128 };
+typedef vi sums;
+INLINE sums sums_start(vi start) { return start; }
+INLINE sums sums_add(sums s, vi w, vi x, int step, int reach) {
+    (void)step, (void)reach;
+    return DPBUSD(s, w, x);
+}
+INLINE vi sums_total(sums s) { return s; }
+#else
+// vpmaddubsw sums pairs in 16 bits, with saturation. A pair is at most 2 * reach * 128, so that 8 steps of
+// 4-bit codes fit in `narrow` before it has to be widened. Wide codes stay signed, and go a step at a time.
+enum { WIDE_BIAS = 0 };
+
+// Left alone, compilers regroup a long sum so that all its terms are alive at once, and spill them.
+INLINE vi in_order(vi v) {
+#ifdef __GNUC__
+    __asm__("" : "+x"(v));
+#endif
+    return v;
+}
+
+typedef struct {
+    vi wide, narrow;
+} sums;
+INLINE sums sums_start(vi start) { return (sums){start, i_set(0)}; }
+INLINE vi sums_total(sums s) { return i_add(s.wide, MM(madd_epi16)(s.narrow, MM(set1_epi16)(1))); }
+INLINE sums sums_add(sums s, vi w, vi x, int step, int reach) {
+    if (reach == ANY_BYTES) {
+        // w is its low 7 bits less its top bit. A pair can reach +32768, so it is formed negated.
+        const vi low = MM(maddubs_epi16)(i_and(w, i_set(0x7f7f7f7f)), x);
+        const vi top = MM(maddubs_epi16)(i_and(w, i_set(0x80808080)), x);
+        s.wide = i_sub(s.wide, MM(madd_epi16)(MM(sub_epi16)(top, low), MM(set1_epi16)(1)));
+        return s;
+    }
+    const bool wide = reach == WIDE_CODES;
+    const vi pairs = wide ? MM(maddubs_epi16)(MM(abs_epi8)(w), MM(sign_epi8)(x, w)) : MM(maddubs_epi16)(w, x);
+    if (step == 0) return (sums){s.wide, pairs};
+    if (wide || step % (INT16_MAX / (2 * reach * 128)) == 0) return (sums){in_order(sums_total(s)), pairs};
+    return (sums){s.wide, in_order(MM(add_epi16)(s.narrow, pairs))};
+}
+#endif
+
+INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int reach) {
+    return sums_add(s, w, i_set(read_u32(x + 4 * word)), step, reach);
+}

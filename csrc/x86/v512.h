@@ -1,0 +1,160 @@
+// The primitives on 512-bit registers. vector/contract.h says what each must do.
+#pragma once
+#include "vector/contract.h"
+
+#include <immintrin.h>
+
+#define LANES 16
+#define MM(name) _mm512_##name
+#define SI(name) _mm512_##name##_si512
+typedef __m512 vf;
+typedef __m512i vi;
+typedef __m256i vh;
+typedef __mmask16 vm;
+
+INLINE vf f_from_bits(vi v) { return _mm512_castsi512_ps(v); }
+INLINE vi i_of(const int v[LANES]) {
+    return _mm512_set_epi32(v[15], v[14], v[13], v[12], v[11], v[10], v[9], v[8], v[7], v[6], v[5], v[4],
+                            v[3], v[2], v[1], v[0]);
+}
+
+#include "common.h"
+
+INLINE vf f_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE float f_sum(vf v) { return _mm512_reduce_add_ps(v); }
+
+INLINE vm m_and(vm a, vm b) { return a & b; }
+INLINE vm m_or(vm a, vm b) { return a | b; }
+INLINE unsigned m_bits(vm m) { return m; }
+INLINE vm f_less(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+INLINE vm f_at_most(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ); }
+INLINE vm f_equal(vf a, vf b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
+INLINE vf f_select(vm m, vf yes, vf no) { return _mm512_mask_blend_ps(m, no, yes); }
+INLINE vf f_add_where(vm m, vf a, vf b) { return _mm512_mask_add_ps(a, m, a, b); }
+
+INLINE vf f_load_doubles(const uint8_t *p) {
+    const __m256 low = _mm512_cvtpd_ps(_mm512_loadu_pd(p)), high = _mm512_cvtpd_ps(_mm512_loadu_pd(p + 64));
+    return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+}
+INLINE void f_store_doubles(uint8_t *p, vf v) {
+    _mm512_storeu_pd(p, _mm512_cvtps_pd(_mm512_castps512_ps256(v)));
+    _mm512_storeu_pd(p + 64, _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1)));
+}
+
+INLINE __m128i load_quad(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
+INLINE vi i_load_signed_bytes(const uint8_t *p) { return _mm512_cvtepi8_epi32(load_quad(p)); }
+INLINE vi i_right_by(vi v, int n) { return _mm512_srlv_epi32(v, i_set(n)); }
+INLINE vi i_right_each(vi v, const int n[LANES]) { return _mm512_srlv_epi32(v, i_of(n)); }
+
+INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
+    return _mm512_mask_add_epi8(v, _mm512_test_epi8_mask(bytes, bit), v, value);
+}
+
+INLINE vh h_load(const uint8_t *p) { return _mm256_loadu_si256((const vh *)p); }
+INLINE void h_store(uint8_t *p, vh v) { _mm256_storeu_si256((vh *)p, v); }
+INLINE vi h_widen(vh v) { return _mm512_cvtepu16_epi32(v); }
+INLINE vh h_narrow(vi v) { return _mm512_cvtepi32_epi16(v); }
+INLINE vf h_to_float(vh v) { return _mm512_cvtph_ps(v); }
+INLINE vh h_from_float(vf v) { return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+
+// Where a 64-byte load that takes in `at` can start, in steps of `unit`, without passing `limit`.
+INLINE int window_for(int at, int unit, int limit) {
+    return at + 64 <= limit ? at : at - (at + 64 - limit + unit - 1) / unit * unit;
+}
+
+// Masked loads lay the numbers side by side in one register, each in the word where its own load put it, and
+// one permute sorts them. With blocks of an odd number of words, such as 9 or 17, no two want the same word.
+INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
+    vi merged = i_set(0), sorted = i_set(0);
+    int order[LANES] = {0};
+    unsigned taken = 0, waiting = 0, done = 0;
+    EACH(first, LANES) {
+        if (done >> first & 1) continue;
+        const int start = window_for(at[first], 2, limit);
+        unsigned words = 0, lanes = 0;
+        EACH(i, LANES) {
+            const int distance = at[i] - start;
+            if (done >> i & 1 || distance < 0 || distance >= 64 || distance % 2) continue;
+            words |= 1u << distance / 2;
+            lanes |= 1u << i;
+            order[i / 2] |= distance / 2 << 16 * (i % 2);
+        }
+        if (taken & words) {
+            sorted = _mm512_mask_permutexvar_epi16(sorted, waiting, i_of(order), merged);
+            taken = waiting = 0;
+        }
+        merged = taken ? _mm512_mask_loadu_epi16(merged, words, p + start) : i_load(p + start);
+        taken |= words;
+        waiting |= lanes;
+        done |= lanes;
+    }
+    sorted = waiting == done ? _mm512_permutexvar_epi16(i_of(order), merged)
+                             : _mm512_mask_permutexvar_epi16(sorted, waiting, i_of(order), merged);
+    return _mm512_castsi512_si256(sorted);
+}
+
+INLINE vi four_quads(const uint8_t *a, const uint8_t *b, const uint8_t *c, const uint8_t *d) {
+    vi v = _mm512_inserti32x4(_mm512_castsi128_si512(load_quad(a)), load_quad(b), 1);
+    v = _mm512_inserti32x4(v, load_quad(c), 2);
+    return _mm512_inserti32x4(v, load_quad(d), 3);
+}
+
+INLINE bool in_window(int at, int start) {
+    return at >= start && at + 16 <= start + 64 && (at - start) % 4 == 0;
+}
+
+// As few loads as the places allow: one broadcast, one or two wide loads and a permute, or four narrow loads.
+INLINE vi q_gather(const uint8_t *p, const int at[QUADS], int limit) {
+    if (at[0] == at[1] && at[0] == at[2] && at[0] == at[3])
+        return _mm512_broadcast_i32x4(load_quad(p + at[0]));
+    const int first = window_for(at[0], 4, limit);
+    int second = first, order[LANES];
+    bool fits = true, straight = true;
+    EACH(q, QUADS) {
+        if (!in_window(at[q], first) && second == first) second = window_for(at[q], 4, limit);
+        const bool early = in_window(at[q], first);
+        fits &= early || in_window(at[q], second);
+        straight &= at[q] == first + 16 * q;
+        EACH(i, 4) order[4 * q + i] = (early ? (at[q] - first) / 4 : 16 + (at[q] - second) / 4) + i;
+    }
+    if (!fits) return four_quads(p + at[0], p + at[1], p + at[2], p + at[3]);
+    if (straight) return i_load(p + first);
+    if (second == first) return _mm512_permutexvar_epi32(i_of(order), i_load(p + first));
+    return _mm512_permutex2var_epi32(i_load(p + first), i_of(order), i_load(p + second));
+}
+
+INLINE vi two_halves(const uint8_t *a, const uint8_t *b) {
+    return _mm512_inserti64x4(_mm512_castsi256_si512(h_load(a)), h_load(b), 1);
+}
+
+INLINE void q_gather_pairs(const uint8_t *p, const int at[QUADS], vi pair[2]) {
+    const vi ab = two_halves(p + at[0], p + at[1]), cd = two_halves(p + at[2], p + at[3]);
+    pair[0] = _mm512_shuffle_i32x4(ab, cd, 0x88);
+    pair[1] = _mm512_shuffle_i32x4(ab, cd, 0xdd);
+}
+
+INLINE vi q_load(const uint8_t *p, size_t stride) {
+    return four_quads(p, p + stride, p + 2 * stride, p + 3 * stride);
+}
+INLINE void q_store(uint8_t *p, size_t stride, vi v) {
+    _mm_storeu_si128((__m128i *)p, _mm512_castsi512_si128(v));
+    _mm_storeu_si128((__m128i *)(p + stride), _mm512_extracti32x4_epi32(v, 1));
+    _mm_storeu_si128((__m128i *)(p + 2 * stride), _mm512_extracti32x4_epi32(v, 2));
+    _mm_storeu_si128((__m128i *)(p + 3 * stride), _mm512_extracti32x4_epi32(v, 3));
+}
+
+// a0 a1 a2 a3, b0 .., c0 .., d0 ..  ->  a0 b0 c0 d0, a1 .., a2 .., a3 .., where each name is a whole quad
+INLINE void q_swap(vi v[QUADS]) {
+    const vi ab02 = _mm512_shuffle_i32x4(v[0], v[1], 0x88), ab13 = _mm512_shuffle_i32x4(v[0], v[1], 0xdd);
+    const vi cd02 = _mm512_shuffle_i32x4(v[2], v[3], 0x88), cd13 = _mm512_shuffle_i32x4(v[2], v[3], 0xdd);
+    v[0] = _mm512_shuffle_i32x4(ab02, cd02, 0x88);
+    v[1] = _mm512_shuffle_i32x4(ab13, cd13, 0x88);
+    v[2] = _mm512_shuffle_i32x4(ab02, cd02, 0xdd);
+    v[3] = _mm512_shuffle_i32x4(ab13, cd13, 0xdd);
+}
+
+INLINE vi q_interleave(vi v) {
+    int order[LANES];
+    EACH(i, LANES) order[i] = i % 4 * 4 + i / 4;
+    return _mm512_permutexvar_epi32(i_of(order), v);
+}
