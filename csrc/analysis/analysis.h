@@ -39,8 +39,7 @@ typedef struct {
 } pq_totals;
 
 // d may reach atol + rtol * |a| + of_mean * (the row's mean |a|). With of_row instead, the L2 norm of a row's
-// d may reach that share of the lesser of its two norms, and one d the row's greatest |a|: importance can
-// make a quantizer give up a weight.
+// d may reach that share of the lesser of its two norms, and no one d may go far past the row's greatest |a|.
 typedef struct {
     double atol, rtol, of_mean, of_row;
     int equal_nan;

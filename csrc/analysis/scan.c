@@ -9,7 +9,9 @@ enum {
     MAX_TASKS = 64, // their totals are added in order, so the bits do not depend on the threads
     MIN_TASK = 16,  // tiles
 };
-static const double MASK = -9000;  // -1e4, -1e9 and the like mask logits out, and are no measure of a row
+static const double MASK = -9000; // -1e4, -1e9 and the like mask logits out, and are no measure of a row
+static const double GIVEN_UP =
+    1.5; // of a row's greatest |a|: importance can cost one weight about all of that
 static const double GARBAGE = 1e4; // times the other side's size, or times 1 if that is more
 
 typedef struct {
@@ -122,7 +124,7 @@ static double allowance(const scan_job *job, const tile *t, size_t first, size_t
         mean *= kept ? (double)count / (double)kept : 0;
     }
     return tolerance->atol + (tolerance->of_mean > 0 ? tolerance->of_mean * mean : 0) +
-           (tolerance->of_row > 0 ? greater(tolerance->of_row, 1) * sums[PQ_MAX_ABS_A] : 0);
+           (tolerance->of_row > 0 ? greater(tolerance->of_row, GIVEN_UP) * sums[PQ_MAX_ABS_A] : 0);
 }
 
 static void judge_row(const pq_tolerance *tolerance, const double *sums, size_t count, double allowed,

@@ -124,9 +124,9 @@ def compare_pair(a: Operand, b: Operand, criteria: Criteria) -> PairReport:
     coarse = coarser(a, b)
     tolerance = find_tolerance(coarse, criteria.rtol, criteria.atol)
     if criteria.exact:
-        tolerance = find_tolerance(coarse, 0, 0)._replace(text="exact")
+        tolerance = Tolerance("exact")
     elif criteria.min_correlation is not None and criteria.rtol is None and criteria.atol is None:
-        tolerance = Tolerance(math.inf, 0, 0, 0, f"min_correlation={criteria.min_correlation}")
+        tolerance = Tolerance(f"min_correlation={criteria.min_correlation}", math.inf)
     report.tolerance, report.precision = tolerance.text, coarse.share
 
     totals = _judge_rows(a, b, tolerance, criteria, report)
@@ -135,9 +135,9 @@ def compare_pair(a: Operand, b: Operand, criteria: Criteria) -> PairReport:
     if report.failing_rows.count and totals.max_failing <= noise(a, share):
         report.failing_rows = Rows()
     report.identical = report.expected.type == report.actual.type and not totals.bytes_differ
-    report.faults = _faults(report, criteria)
-    if report.ok and not any(tolerance[:4]) and _differ_past_float64(a, b):
-        report.faults = ["integers too large for float64 differ in their last digits"]
+    report.faults = _row_faults(report, criteria) or _other_faults(report, criteria, tolerance)
+    if criteria.min_correlation is not None and report.correlation < criteria.min_correlation:
+        report.faults.append(f"the correlation is {report.correlation:.6f}, under {criteria.min_correlation}")
     if criteria.logits or criteria.probabilities:
         report.agreement = agreement(a, b, criteria.logits)
     return report
@@ -146,7 +146,7 @@ def compare_pair(a: Operand, b: Operand, criteria: Criteria) -> PairReport:
 def _judge_rows(
     a: Operand, b: Operand, tolerance: Tolerance, criteria: Criteria, report: PairReport
 ) -> Totals:
-    limits = ffi.new("pq_tolerance *", (*tolerance[:4], bool(criteria.equal_nan or criteria.exact)))
+    limits = ffi.new("pq_tolerance *", (*tolerance[1:5], bool(criteria.equal_nan or criteria.exact)))
     totals, columns = Totals(), a.shape[-1] if a.shape else 1
     failing, garbage = RowFinder(a.shape), RowFinder(a.shape)
     worst_error, worst_row, carried = 0.0, 0, 0.0
@@ -189,17 +189,20 @@ def _measure(a: Operand, b: Operand, totals: Totals, report: PairReport) -> None
     report.cosine, report.correlation = cosine(sides), correlation(a, b, sides)
 
 
-def _faults(report: PairReport, criteria: Criteria) -> list[str]:
+def _row_faults(report: PairReport, criteria: Criteria) -> list[str]:
     a, b, faults = report.expected, report.actual, []
     total = math.prod(a.shape[:-1])
 
     def which(rows: Rows) -> str:
-        return "" if total == 1 else f" in {rows.count:,} of {total:,} rows: {rows.where}"
+        if rows.count == total:
+            return f" in all {total:,} rows" if total > 1 else ""
+        return f" in {rows.count:,} of {total:,} rows: {rows.where}"
 
     if report.garbage_rows.count:
-        kinds = ["NaN"] * bool(a.nans + b.nans) + ["infinity"] * bool(a.infinities + b.infinities)
-        kinds += [f"values as large as {max(abs(a.at_max), abs(b.at_max)):.3g}"] * (report.max_abs_diff > 1e3)
-        faults.append(f"garbage ({', '.join(kinds)}){which(report.garbage_rows)}")
+        largest = max(abs(a.at_max), abs(b.at_max))
+        kinds = {"NaN": a.nans + b.nans, "infinity": a.infinities + b.infinities}
+        kinds[f"values as large as {largest:.3g}"] = report.max_abs_diff > 1e3
+        faults.append(f"garbage ({', '.join(filter(kinds.get, kinds))}){which(report.garbage_rows)}")
         if not report.failing_rows.count and report.garbage_rows.count < total:
             faults.append(f"the other rows are within tolerance ({report.tolerance})")
         if a.nans and a.nans == b.nans and not (criteria.equal_nan or criteria.exact):
@@ -208,15 +211,22 @@ def _faults(report: PairReport, criteria: Criteria) -> list[str]:
         what = "not bit-identical" if criteria.exact else f"past tolerance ({report.tolerance})"
         faults.append(what + which(report.failing_rows))
         factor = math.copysign(ratio(b.rms, a.rms), report.cosine)
-        if abs(factor - 1) > 0.01 and 1 - report.cosine**2 < min(
-            0.2, 0.1 * (1 - 1 / factor) ** 2 if factor else 0
-        ):
+        unexplained = 1 - report.cosine**2  # the share of actual that no factor accounts for
+        if abs(factor - 1) > 0.01 and unexplained < min(0.2, 0.1 * (1 - ratio(1, factor)) ** 2):
             faults.append(f"actual is about {factor:.3g} times expected")
-    if criteria.exact and not report.identical and not faults:
-        cause = "zeros or NaNs differ in their bits" if a.type == b.type else f"{a.type} became {b.type}"
-        faults += [f"not bit-identical: the values are equal, but {cause}"] * (
-            "int" not in a.type or a.type != b.type
-        )
-    if criteria.min_correlation is not None and report.correlation < criteria.min_correlation:
-        faults.append(f"the correlation is {report.correlation:.6f}, under {criteria.min_correlation}")
     return faults
+
+
+def _other_faults(report: PairReport, criteria: Criteria, tolerance: Tolerance) -> list[str]:
+    """What can be wrong though every row passes."""
+    a, b, limit = report.expected, report.actual, tolerance.of_tensor
+    if limit is not None and a.rms and report.relative_l2 > limit + tolerance.atol / a.rms:
+        return [f"past tolerance as a whole: the relative L2 error is over {limit:g}"]
+    if report.identical:
+        return []
+    if "int64" in a.type and a.type == b.type and not (tolerance.atol or tolerance.rtol):
+        return ["integers too large for float64 differ in their last digits"]
+    if criteria.exact:
+        cause = "stored differently, as 0 and -0 are" if a.type == b.type else f"{a.type} became {b.type}"
+        return [f"not bit-identical: the values are equal, but {cause}"]
+    return []

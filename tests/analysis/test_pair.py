@@ -109,6 +109,19 @@ def test_awkward_weights_pass(kind):
     assert_matches(x, rounded(x, kind))
 
 
+@pytest.mark.parametrize("format", ["q4_0", "q5_0", "q2_k", "q4_k", "q6_k", "iq4_xs"])
+def test_weights_given_up_for_importance_pass(format):
+    x = np.random.default_rng(3).standard_t(4, (100, 512))
+    importance = np.exp(2 * normal(512))
+    assert_matches(x, pyquant.quantize(x, format, importance=importance))
+
+
+def test_error_in_every_row_adds_up():
+    x = normal(50, 256)
+    report = compare(x, pyquant.quantize(x + 0.2 * normal(50, 256, seed=1), "q6_k"))
+    assert not report.failing_rows.count and "past tolerance as a whole" in str(report)
+
+
 @pytest.mark.parametrize("columns", [1, 4, 64])
 def test_arithmetic_in_the_coarser_type_passes(columns):
     x, w = normal(500, 256), normal(256, columns, seed=1)
