@@ -89,8 +89,8 @@ class ErrorStats:
         x, q, rmse = (math.hypot(*column) for column in shares.T)
         along = sum(p.cosine * ratio(s[0], x) * ratio(s[1], q) for p, s in zip(parts, shares, strict=True))
         filled = [part for part in parts if part._bins.size]
-        first = min((part._first_bin for part in filled), default=0)
-        bins = np.zeros(max((p._first_bin + p._bins.size for p in filled), default=0) - first, np.int64)
+        first = min((part._first_bin for part in filled), default=self._first_bin)
+        bins = np.zeros(max((p._first_bin + p._bins.size for p in filled), default=first) - first, np.int64)
         for part in filled:
             bins[part._first_bin - first :][: part._bins.size] += part._bins
         max_error = max(self.max_error, other.max_error)
@@ -105,7 +105,7 @@ class ErrorStats:
         return f"ErrorStats({', '.join(f'{name}={getattr(self, name):.6g}' for name in MEASURES)})"
 
 
-NO_ERRORS = ErrorStats(0, 0.0, 0.0, 1.0, (0.0, 0.0), 0, np.zeros(0, np.int64))
+NO_ERRORS = ErrorStats(0, 0.0, 0.0, 1.0, (0.0, 0.0), _PER_OCTAVE, np.zeros(0, np.int64))
 
 
 def error_stats(x: Any, q: Any, *, threads: int | None = None) -> ErrorStats:
@@ -135,7 +135,9 @@ def _gather(histograms: Array, totals: Totals) -> tuple[int, Array]:
     if histograms[:, start:end].sum() + histograms[:, 0].sum() < totals.count:
         start = 1
     bins = histograms[:, start:end].sum(axis=0)
-    unused = int((bins > 0).argmax()) if bins.size else 0
+    if not bins.any():
+        return NO_ERRORS._first_bin, NO_ERRORS._bins
+    unused = int((bins > 0).argmax())
     return start + unused, bins[unused:].copy()
 
 
