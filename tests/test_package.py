@@ -14,6 +14,7 @@ FLOORS = {
     "_native": 0,
     "version": 0,
     "core": 1,
+    "plotting": 1,
     "analysis": 2,
     "checks": 2,
     "files": 3,
