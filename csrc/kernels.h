@@ -90,6 +90,8 @@ typedef struct pq_kernels {
     // One token's activations for weights of format `f`. A static_scale of 0 means a scale per slice.
     void (*round)(const pq_layout *f, const uint8_t *x, pq_dtype dtype, size_t columns, float static_scale,
                   uint8_t *records);
+    // For `pyquant bench`: multiplies and adds 512 bytes of zeros, and returns the number of products.
+    double (*peak)(const uint8_t *zeros, bool floats, size_t steps);
     pq_format_kernels formats[PQ_FORMAT_COUNT];
 } pq_kernels;
 

@@ -22,3 +22,5 @@ void pq_repeat_kernel(pq_ring *ring, size_t calls);
 // The machine's limits: loading a word of every cache line, as some streams far apart; and storing bytes.
 uint64_t pq_repeat_read(const void *data, size_t bytes, size_t streams, size_t calls);
 void pq_repeat_write(void *data, size_t bytes, size_t calls);
+// Multiplying and adding in int8 or float32. Returns the number of products, or 0 if `isa` has no such loop.
+double pq_repeat_multiply(int isa, int floats, size_t calls);

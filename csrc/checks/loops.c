@@ -57,3 +57,9 @@ void pq_repeat_write(void *data, size_t bytes, size_t calls) {
     void *(*const volatile fill)(void *, int, size_t) = memset; // or all but the last call would be dropped
     while (calls--) fill(data, 1, bytes);
 }
+
+double pq_repeat_multiply(int isa, int floats, size_t calls) {
+    _Alignas(64) const uint8_t zeros[512] = {0};
+    const pq_kernels *table = pq_table_for(isa, 0, floats ? PQ_OP_LINEAR_FLOAT : PQ_OP_LINEAR);
+    return table->peak ? table->peak(zeros, floats, calls) : 0;
+}

@@ -8,6 +8,7 @@
 #include "activations.h"
 #include "convert.h"
 #include "dot.h"
+#include "peak.h"
 #include "quantize.h"
 #include "tiles.h"
 
@@ -112,5 +113,6 @@ const pq_kernels JOIN(pq_kernels_, ISA) = {
     .narrow = narrow,
 #endif
     .round = round_activations,
+    .peak = peak,
     .formats = {BUILT_FORMATS(TABLE_ROW)},
 };

@@ -31,7 +31,7 @@ def plot_timings(timings: list[Timing], path: PlotPath) -> None:
                     )
                 axes.set(title=f"{title}, {size}", yscale="log", ylabel="weights per ns")
                 axes.tick_params(axis="x", rotation=90)
-                axes.tick_params(axis="y", labelleft=True)
+                axes.tick_params(axis="y", which="both", labelleft=True)
                 axes.grid(alpha=0.3)
         drawing.legend(
             marks.values(), marks.keys(), loc="outside upper center", ncols=min(len(isas), 2 * len(sizes))

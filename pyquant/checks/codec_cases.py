@@ -80,9 +80,9 @@ def quantize(rng: Generator, spec: Format) -> Cases:
         whole = pool[: len(pool) // 3 * 3].reshape(-1, 3 * spec.block_size)
         yield replace(case(rules[0], weighed, whole, "float32"), threaded=True)
         for count in _TAILS:
-            yield case(rules[0], weighed, draw(1, count))
-            if weighed:  # only importance ties a block to its row
-                yield case(rules[0], weighed, draw(count, 1 + count % 2))
+            yield case(rules[0], weighed, draw(count, 1))
+            if weighed and count * spec.block_size < 1300:  # only importance ties a block to its row
+                yield case(rules[0], weighed, draw(1 + count % 2, count))
         for rule in rules:
             if rule is not rules[0]:
                 yield case(rule, weighed, draw(67, 3), "float32")

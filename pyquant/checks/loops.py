@@ -1,9 +1,10 @@
 """The C loops that time a kernel or one of the machine's limits, and the memory that they run over."""
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -19,9 +20,10 @@ from .kernels import OPERATIONS, Kernel
 class Size(NamedTuple):
     bytes: int  # that a loop goes through, inputs and outputs together
     columns: int
+    cached: bool = True
 
 
-SIZES = {"l1": Size(20 << 10, 1024), "l2": Size(192 << 10, 4096), "memory": Size(300 << 20, 4096)}
+SIZES = {"l1": Size(20 << 10, 1024), "l2": Size(192 << 10, 4096), "memory": Size(300 << 20, 4096, False)}
 BATCH = 64  # tokens
 
 _SAMPLE = 0.001  # seconds, at least
@@ -76,6 +78,15 @@ class Work(NamedTuple):
     written: int
 
 
+class Probe(NamedTuple):
+    """A loop that does nothing but reach one of the machine's limits."""
+
+    where: str  # a size, or an ISA
+    kind: str
+    loop: Loop
+    amount: float  # bytes or products a call
+
+
 class Bench:
     """Buffers that all the loops share. Each is made on first use."""
 
@@ -104,14 +115,18 @@ class Bench:
         out.fill(0)
         return address(out)
 
-    def reads(self, size: Size) -> list[Loop]:
-        return [
-            Loop(partial(lib.pq_repeat_read, self._blocks, size.bytes, streams), size != SIZES["memory"])
-            for streams in (1, 4, 8)
-        ]
-
-    def write(self, size: Size) -> Loop:
-        return Loop(partial(lib.pq_repeat_write, self._out, size.bytes), size != SIZES["memory"])
+    def probes(self, sizes: list[str], isas: list[str]) -> Iterator[Probe]:
+        for name in sizes:
+            size = SIZES[name]
+            for streams in (1, 4, 8):
+                read = partial(lib.pq_repeat_read, self._blocks, size.bytes, streams)
+                yield Probe(name, "read", Loop(read, size.cached), size.bytes)
+            write = partial(lib.pq_repeat_write, self._out, size.bytes)
+            yield Probe(name, "write", Loop(write, size.cached), size.bytes)
+        for isa, kind in itertools.product(isas, ("int8", "float32")):
+            multiply = partial(lib.pq_repeat_multiply, ALL_ISAS.index(isa), kind == "float32")
+            if products := multiply(1):
+                yield Probe(isa, kind, Loop(multiply, True), products)
 
     def work(self, kernel: Kernel, variant: Variant, isa: str, size: Size) -> Work:
         operation, columns, isa_id = kernel.operation, size.columns, ALL_ISAS.index(isa)
@@ -133,7 +148,7 @@ class Bench:
             ring.length = max(size.bytes // (rows * (read + written)), 1)
             # Loops start far apart, so that none finds in the cache what the one before has read.
             ring.next = int(self._rng.integers(ring.length))
-            loop = Loop(partial(lib.pq_repeat_kernel, ring), size != SIZES["memory"])
+            loop = Loop(partial(lib.pq_repeat_kernel, ring), size.cached)
             return Work(loop, rows * columns, rows * read, rows * written)
 
         if operation.startswith("dot"):

@@ -19,8 +19,8 @@ from .memory import Buffers
 
 _DOT_TAILS = range(1, 35)  # blocks
 # Kernels have up to 16 rows a panel, and up to 4 panels and 12 tokens a tile. They change to another tile by
-# 32 tokens, and work on up to 2048 columns at a time.
-_ROWS, _TOKENS, _CHUNK = 127, 48, 2048
+# 32 tokens, and work on up to 2048 columns and 1024 tokens at a time.
+_ROWS, _TOKENS, _CHUNK, _ROUND = 127, 48, 2048, 1024
 
 
 def _sizes(spec: Format, data: Bytes) -> Array:
@@ -171,6 +171,7 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     chunk = _CHUNK // spec.block_size
     yield from sized(33, 34, chunk + few).cases((33, 1), (33, 2), (32, 7), (17, 13))
     yield from sized(65, 2, 2 * chunk).cases((65, 1))
+    yield from sized(2, _ROUND + 9, 1).cases()
 
     columns = 3 * spec.block_size
     level = np.ones((34, columns)) * rng.choice([-1, 1], (34, 1)) * 2048

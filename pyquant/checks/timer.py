@@ -1,5 +1,6 @@
 """Timing the kernels that pass verification, beside the machine's limits."""
 
+import itertools
 import platform
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ ROUNDS = 7
 LEAST_NOISE = 0.05  # what separate runs differ by, however steady each was
 
 _CONVERT_BLOCK = 32  # values that count as a block for convert
+_MULTIPLIES = {"dot_q8_0": "int8", "dot_float": "float32", "linear": "int8", "linear_float": "float32"}
 
 
 class Timing(NamedTuple):
@@ -47,7 +49,7 @@ class Timing(NamedTuple):
 
 class Timings(NamedTuple):
     timings: list[Timing]
-    limits: dict[str, dict[str, float]]  # size -> "read" or "write" -> GB/s
+    limits: dict[str, dict[str, float]]  # bytes read and written per ns at each size; products per ns by ISA
     verification: Report
 
     def to_dict(self) -> dict[str, Any]:
@@ -99,24 +101,24 @@ def time_kernels(
         for size in size_names
         for variant in _variants(kernel, size, method)
     }
-    probes = {
-        size: {"read": bench.reads(SIZES[size]), "write": [bench.write(SIZES[size])]} for size in size_names
-    }
-    loops = [work.loop for group in works.values() for work in group.values()]
-    loops += [loop for kinds in probes.values() for group in kinds.values() for loop in group]
+    probes = list(bench.probes(size_names, list(dict.fromkeys(itertools.chain(*passed.values())))))
+    loops = [work.loop for group in works.values() for work in group.values()] + [p.loop for p in probes]
     # Each round samples everything once, so that the spread takes in the machine's drift as well.
     for done, loop in enumerate(loops * ROUNDS):
         loop.sample()
         progress(done, len(loops) * ROUNDS)
-    limits = {
-        size: {kind: SIZES[size].bytes / min(o.seconds for o in group) / 1e9 for kind, group in kinds.items()}
-        for size, kinds in probes.items()
-    }
+    limits: dict[str, dict[str, float]] = {}
+    for where, kind, loop, amount in probes:
+        rates = limits.setdefault(where, {})
+        rates[kind] = max(rates.get(kind, 0), amount / loop.seconds / 1e9)
 
     def timing(kernel: Kernel, size: str, variant: Variant, isa: str, work: Work, scalar: Work) -> Timing:
         ns, weights = work.loop.seconds * 1e9, work.weights * variant.tokens
         block = FORMATS[kernel.format].block_size if kernel.format in FORMATS else _CONVERT_BLOCK
         least_ns = {"read": work.read / limits[size]["read"], "write": work.written / limits[size]["write"]}
+        if isa in limits and kernel.operation in _MULTIPLIES:
+            kind = _MULTIPLIES[kernel.operation]
+            least_ns[kind] = weights / limits[isa][kind]
         limit = max(least_ns, key=least_ns.__getitem__)
         return Timing(
             *(kernel.operation, variant.name, kernel.format, size, isa),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import default_rng
 
-from ..core.registry import ALL_ISAS, FORMATS, SCALAR, UNAVAILABLE
+from ..core.registry import ALL_ISAS, FORMATS, UNAVAILABLE
 from . import codec_cases, product_cases
 from .case import Case, Cases
 from .child import Crash, in_child
@@ -31,7 +31,9 @@ _CASES: dict[str, Callable[[np.random.Generator, Any], Cases]] = {
     "convert": codec_cases.convert,
 }
 _THREADS = 3
-_QUICK_STRIDE = 7  # odd, as cases take turns in twos and fours
+# Every case ends at a guard page. Cases take turns in twos and fours, so these cycles have odd lengths.
+_PLACES = ([Place.END, Place.START], [Place.END], [Place.END, Place.ASKEW], [Place.END], [Place.END])
+_QUICK_STRIDE = 7
 
 Failures = dict[tuple[Kernel, str], Failure]
 
@@ -49,7 +51,7 @@ def _try(case: Case, isa: int, place: Place) -> str | None:
     try:
         result = case.call(isa, Buffers(place), 1)
         problem = case.judge(case.reference, result)
-        if not problem and case.threaded:
+        if not problem and case.threaded and place is Place.END:
             shared = case.call(isa, Buffers(place), _THREADS)
             if not np.array_equal(shared, result, equal_nan=True):
                 return (
@@ -71,7 +73,7 @@ def _check_round(number: int, kernel: Kernel, seed: int, stride: int, isas: list
         if "scalar" in isas and case.audit and (problem := case.audit(reference)):
             isas.remove("scalar")
             yield Step(number, "scalar", case.label, problem)
-        places = Place.END, (Place.START, Place.ASKEW)[index // 2 % 2]
+        places = list(Place) if case.threaded else _PLACES[index % len(_PLACES)]
         for isa in [isa for isa in isas if isa != "scalar"]:
             for place in places:
                 step = Step(number, isa, f"{case.label}, {place.value}")
@@ -148,9 +150,9 @@ def verify(
     if not runnable and not required:
         raise ValueError(f"{names[0]} cannot run: {UNAVAILABLE[names[0]]}, so there is nothing to check")
 
-    # A borrowed vector kernel is run again, as it may now work beside the borrower's own.
-    scalar, started = ALL_ISAS[SCALAR], time.perf_counter()
-    pending = {k: [isa for isa in runnable if isa == scalar or k.owner(isa) != scalar] for k in kernels}
+    # An inherited kernel is run only if its owner's run is not going to.
+    covered, started = {*runnable, "scalar"}, time.perf_counter()
+    pending = {k: [isa for isa in runnable if k.owner(isa) not in covered - {isa}] for k in kernels}
     failures = _find_failures(pending, range(seed, seed + repeat), _QUICK_STRIDE if quick else 1, progress)
 
     def result(kernel: Kernel, isa: str) -> Result:

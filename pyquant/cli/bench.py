@@ -44,15 +44,18 @@ def _print(result: Timings, compared: bool) -> None:
         [
             *(f"{t.operation} {t.variant}".strip(), t.format, t.size, t.isa),
             *(f"{t.ns_per_block:.3f}", f"{t.gb_per_s:.2f}", f"{t.speedup:.1f}x", f"{t.spread:.0%}"),
-            *(f"{t.share_of_limit:.0%} {t.limit:>5}", _change(t)),
+            *(f"{t.share_of_limit:.0%} {t.limit:<7}", _change(t)),
         ]
         for t in result.timings
     ]
     shown = len(header) if compared else -1
     print_table(header[:shown], [row[:shown] for row in rows], left=4)
     print()
-    for size, limits in result.limits.items():
-        print(f"Limits at {size}:", ", ".join(f"{kind} {rate:.0f} GB/s" for kind, rate in limits.items()))
+    for where, rates in result.limits.items():
+        unit = "GB/s" if where in SIZES else "G multiply-adds/s"
+        print(
+            f"Limits of {where}, in {unit}:", ", ".join(f"{kind} {rate:.0f}" for kind, rate in rates.items())
+        )
     if compared:
         changes = [t.change for t in result.timings if t.change and t.beyond_noise]
         slower = sum(change > 0 for change in changes)
