@@ -1,34 +1,32 @@
-// The ISA's multiply-add with nothing else to wait for: the limit that `pyquant bench` holds batches to.
+// The ISA's multiply-add with nothing else to wait for: the limit that `pyquant bench` holds products to.
 #pragma once
 #include "basics.h"
 
-// Ten sums hide the latency, and still fit in 16 registers.
+// Ten sums hide the latency, and nearly fit in 16 registers beside their operands.
 NOINLINE double peak(const uint8_t *zeros, bool floats, size_t steps) {
-    enum { ROWS = 2, COLUMNS = 5, REACH = 1 }; // so small a reach that no narrow sum is ever widened
-    const uint8_t *volatile afresh = zeros;    // so that no product can be hoisted out of the loop
-    vf y[ROWS * COLUMNS], total = f_zero();
-    sums s[ROWS * COLUMNS];
-    if (floats) {
-        EACH(i, ROWS * COLUMNS) y[i] = f_zero();
-        for (size_t step = 0; step < steps; step++) {
-            const uint8_t *p = afresh;
-            EACH(c, COLUMNS)
-                EACH(r, ROWS)
-                    y[c * ROWS + r] = f_fma(f_load(p + r * VECTOR_BYTES),
-                                            f_load(p + (ROWS + c) * VECTOR_BYTES), y[c * ROWS + r]);
+    enum { ROWS = 2, COLUMNS = 5, SUMS = ROWS * COLUMNS, RUN = 8 };
+    enum { REACH = 1 };                     // so small that no narrow sum is ever widened
+    const uint8_t *volatile afresh = zeros; // so that no product can be hoisted out of its loop
+    vi x[COLUMNS];
+    vf y[SUMS], total = f_zero();
+    sums s[SUMS];
+    EACH(c, COLUMNS) x[c] = i_load(zeros + c * VECTOR_BYTES);
+    EACH(i, SUMS) y[i] = f_zero();
+    ROLLED for (size_t left = floats ? steps * RUN : 0; left; left--) {
+        EACH(row, ROWS) {
+            const vf w = f_load(afresh);
+            EACH(c, COLUMNS) y[c * ROWS + row] = f_fma(w, f_from_bits(x[c]), y[c * ROWS + row]);
         }
-    } else {
-        EACH(i, ROWS * COLUMNS) s[i] = sums_start(i_set(0));
-        for (size_t step = 0; step < steps; step++) {
-            const uint8_t *p = afresh;
-            EACH(c, COLUMNS)
-                EACH(r, ROWS)
-                    s[c * ROWS + r] = sums_add(s[c * ROWS + r], i_load(p + r * VECTOR_BYTES),
-                                               i_load(p + (ROWS + c) * VECTOR_BYTES), 1, REACH);
-        }
-        EACH(i, ROWS * COLUMNS) y[i] = f_from_int(sums_total(s[i]));
     }
-    EACH(i, ROWS * COLUMNS) total = f_add(total, y[i]);
-    return (double)steps * ROWS * COLUMNS * (floats ? LANES : VECTOR_BYTES) +
-           f_sum(total); // adds 0, but keeps the sums alive
+    EACH(i, SUMS) s[i] = sums_start(f_bits(y[i]));
+    // In runs, as gcc copies every integer sum once each time round a loop.
+    for (size_t left = floats ? 0 : steps; left; left--) {
+        EACH(row, RUN * ROWS) {
+            const vi w = i_load(afresh);
+            EACH(c, COLUMNS) s[c * ROWS + row % ROWS] = sums_add(s[c * ROWS + row % ROWS], w, x[c], 1, REACH);
+        }
+    }
+    EACH(i, SUMS) total = f_add(total, f_from_int(sums_total(s[i])));
+    return (double)steps * RUN * SUMS * (floats ? LANES : VECTOR_BYTES) +
+           f_sum(total); // 0, but it keeps the sums
 }
