@@ -69,24 +69,36 @@ static void load_tile(const scan_job *job, size_t index, tile *t) {
 }
 
 // Counts NaNs and infinities, turns their places to zeros, and marks the rows where the sides disagree.
+// Masks come in no pattern that a CPU could predict, so only disagreement takes a branch.
 static void set_aside_non_finite(const scan_job *job, tile *t, size_t first, size_t count, uint8_t *verdicts,
                                  pq_totals *totals) {
     const size_t width = dtype_bytes(job->dtype);
+    const bool equal_nan = verdicts && job->tolerance->equal_nan;
     for (int side = 0; side < 2; side++)
         if (t->sides[side] != t->stage[side])
             t->sides[side] = memcpy(t->stage[side], t->sides[side], t->count * width);
+    pq_totals found = *totals; // a copy, which the stores below cannot alias
+    const uint64_t infinity = width == 8 ? 0x7ffull << 52 : 0xffull << 23, sign = 1ull << (8 * width - 1);
     for (size_t i = first; i < first + count; i++) {
-        const double v[2] = {value_at(job, t, 0, i), value_at(job, t, 1, i)};
-        if (isfinite(v[0]) && isfinite(v[1])) continue;
-        for (int side = 0; side < 2; side++) {
-            totals->nans[side] += isnan(v[side]) != 0;
-            totals->infinities[side] += isinf(v[side]) != 0;
-            width == 8 ? write_f64(t->stage[side] + 8 * i, 0) : write_f32(t->stage[side] + 4 * i, 0);
+        uint64_t bits[2];
+        bool nan[2], finite = true;
+        EACH(side, 2) {
+            bits[side] = width == 8 ? read_u64(t->stage[side] + 8 * i) : read_u32(t->stage[side] + 4 * i);
+            const uint64_t size = bits[side] & ~sign;
+            found.nans[side] += nan[side] = size > infinity;
+            found.infinities[side] += size == infinity;
+            finite &= size < infinity;
         }
-        totals->left_out++;
-        if (verdicts && v[0] != v[1] && !(job->tolerance->equal_nan && isnan(v[0]) && isnan(v[1])))
-            verdicts[count > job->columns ? i / job->columns : 0] = PQ_GARBAGE;
+        found.left_out += !finite;
+        EACH(side, 2) {
+            const uint64_t kept = bits[side] & (0 - (uint64_t)finite);
+            width == 8 ? write_u64(t->stage[side] + 8 * i, kept)
+                       : write_u32(t->stage[side] + 4 * i, (uint32_t)kept);
+        }
+        const int agree = finite + (nan[0] & nan[1] & equal_nan) + ((bits[0] == bits[1]) & !nan[0]);
+        if (!agree && verdicts) verdicts[count > job->columns ? i / job->columns : 0] = PQ_GARBAGE;
     }
+    *totals = found;
 }
 
 // Sums `count` values of a tile, and adds them to the totals.

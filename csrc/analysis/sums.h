@@ -52,23 +52,24 @@ INLINE doubles multiply_add(doubles x, doubles y, doubles z) {
 #endif
 }
 
+// In this order each value dies as the next is born, and the sums just fit in 16 registers.
 INLINE void add_to_sums(doubles *s, doubles a, doubles b, bool judging, double rtol, double *errors) {
-    const doubles d = abs_doubles(a - b), size = abs_doubles(a);
     s[PQ_SUM_AA] = multiply_add(a, a, s[PQ_SUM_AA]);
     s[PQ_SUM_BB] = multiply_add(b, b, s[PQ_SUM_BB]);
     s[PQ_SUM_AB] = multiply_add(a, b, s[PQ_SUM_AB]);
+    if (judging) s[PQ_SUM_A] += a, s[PQ_SUM_B] += b;
+    const doubles d = abs_doubles(a - b);
     s[PQ_SUM_DD] = multiply_add(d, d, s[PQ_SUM_DD]);
     s[PQ_MAX_D] = max_doubles(s[PQ_MAX_D], d);
-    if (judging) {
-        s[PQ_SUM_A] += a;
-        s[PQ_SUM_B] += b;
-        s[PQ_SUM_D] += d;
-        s[PQ_SUM_ABS_A] += size;
-        s[PQ_MAX_ABS_A] = max_doubles(s[PQ_MAX_ABS_A], size);
-        s[PQ_MAX_EXCESS] = max_doubles(s[PQ_MAX_EXCESS], multiply_add((doubles){0} - rtol, size, d));
-    } else {
+    if (!judging) {
         memcpy(errors, &d, sizeof d);
+        return;
     }
+    const doubles size = abs_doubles(a);
+    s[PQ_SUM_D] += d;
+    s[PQ_SUM_ABS_A] += size;
+    s[PQ_MAX_ABS_A] = max_doubles(s[PQ_MAX_ABS_A], size);
+    s[PQ_MAX_EXCESS] = max_doubles(s[PQ_MAX_EXCESS], multiply_add((doubles){0} - rtol, size, d));
 }
 
 INLINE void sum_as(const uint8_t *a, const uint8_t *b, bool wide, size_t count, bool judging, double rtol,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,7 @@ _PER_OCTAVE = 1 << (52 - lib.PQ_BIN_SHIFT)
 
 def _edge(bin: int) -> float:
     """The least error in a bin."""
-    return float(np.uint64(bin << lib.PQ_BIN_SHIFT).view(np.float64))
+    return float(struct.unpack("d", struct.pack("Q", bin << lib.PQ_BIN_SHIFT))[0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -118,7 +118,8 @@ class PairReport(Report):
 def compare_pair(a: Operand, b: Operand, criteria: Criteria) -> PairReport:
     report = PairReport(Side(type_name(a), a.shape), Side(type_name(b), b.shape))
     if a.shape != b.shape:
-        hint = "; one may be transposed" if a.shape == b.shape[::-1] else ""
+        cure = "transposing" if a.shape == b.shape[::-1] else "reshaping"
+        hint = f"; one may need {cure}" if a.size == b.size else ""
         report.comparable, report.faults = False, [f"expected has shape {a.shape} and actual {b.shape}{hint}"]
         return report
     coarse = coarser(a, b)

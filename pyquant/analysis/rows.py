@@ -42,8 +42,6 @@ class RowFinder:
         return Rows(self._count, self._describe(rows), [tuple(index) for index in first])
 
     def _describe(self, rows: Array) -> str:
-        if self._count == math.prod(self._shape):
-            return "[:]"
         indices = np.unravel_index(rows, self._shape)
         used = [np.flatnonzero(np.bincount(axis - axis.min())) + axis.min() for axis in indices]
         if math.prod(map(len, used)) == self._count:  # the same rows of each head, say

@@ -10,7 +10,7 @@ from .operands import Operand, type_name
 # Relative L2 errors, by bits per code. The first, for a tensor, is about the worst that rounding can do: one
 # outlier in each block, and the rest half a step from their codes. The second, for a row, also allows for an
 # importance matrix, which gives up the weights that matter least.
-_OF_FORMATS = {8: (0.03, 0.06), 6: (0.1, 0.4), 5: (0.25, 0.5), 4: (0.45, 0.6), 3: (0.7, 0.8), 2: (0.9, 0.95)}
+_OF_FORMATS = {8: (0.03, 0.06), 6: (0.1, 0.4), 5: (0.25, 0.45), 4: (0.4, 0.5), 3: (0.7, 0.8), 2: (0.9, 0.95)}
 _OF_Q2_K = 0.6, 0.8
 # These leave room for arithmetic, and not for one rounding alone.
 _OF_FLOATS = {"float64": 1e-10, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}

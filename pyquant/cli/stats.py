@@ -98,14 +98,14 @@ def _print(result: Survey, histogram: bool) -> None:
     print_table(("tensor", "type", "method", *_TITLES), rows, left=3)
     taken = Counter(choice for own in result.tensors.values() for choice in own)
     shared = sum(len(own) == len(result.choices) for own in result.tensors.values())
-    totals = [(f"all {taken[c]:,} tensors", c, result.totals[c]) for c in result.choices if taken[c]]
+    totals = [(f"all {taken[c]:,}", c, result.totals[c]) for c in result.choices if taken[c]]
     if 0 < shared < len(result.tensors):  # totals over different tensors cannot be set against each other
         totals += [(f"the {shared:,} in common", c, stats) for c, stats in result.common.items()]
     rows = [
         (label, *c, f"{FORMATS[c.format].bits_per_weight:g}", *_cells(s.to_dict())) for label, c, s in totals
     ]
     print()
-    print_table(("total", "type", "method", "bits", *_TITLES), rows, left=3)
+    print_table(("tensors", "type", "method", "bits", *_TITLES), rows, left=3)
     if histogram:
         print()
         _print_histogram(result.totals)

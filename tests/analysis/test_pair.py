@@ -203,7 +203,7 @@ def test_the_text_names_the_cause():
     assert "actual is about 2 times expected" in str(compare(a, 2 * a))
     assert "about 0.502 times" in str(compare(a, pyquant.quantize(a / 2, "q4_0")))
     assert "times" not in str(compare(a, a[::-1])) + str(compare(a, 0 * a))
-    assert "transposed" in str(compare(a, a.T)) and not compare(a, a.T)
+    assert "transposing" in str(compare(a, a.T)) and not compare(a, a.T)
 
 
 @pytest.mark.parametrize("logits", [True, False])
@@ -229,3 +229,18 @@ def test_bad_options(options):
 def test_bad_kinds(other):
     with pytest.raises(TypeError):
         compare(np.ones(1), other)
+
+
+@pytest.mark.parametrize(
+    ("rows", "where"),
+    [
+        ([(0, 1), (0, 2), (0, 9), (2, 1), (2, 2), (2, 9)], "[(0, 2), (1:3, 9)]"),
+        ([(0, 18), (0, 19), (1, 0), (2, 5)], "[0, 18:20], [1, 0], [2, 5]"),
+        ([(1, row) for row in range(0, 20, 2)], "[1, (0, 2, 4, 6, 8, 10, ...)]"),
+    ],
+)
+def test_rows_are_named_briefly(rows, where):
+    a = normal(3, 20, 16)
+    b = a.copy()
+    b[tuple(np.transpose(rows))] = 0
+    assert compare(a, b).failing_rows.where == where
