@@ -67,8 +67,9 @@ def _for_ggml(w: QTensor) -> QTensor:
 def quantize(w: QTensor, isa: str, peer: ggml.Ggml, vary: bool) -> Iterator[Pair]:
     def pair(variant: str, x: Array, method: str | None = None, importance: Array | None = None) -> Pair:
         part, format = x[: _GGML_QUANTIZES // x.shape[1]], NEAREST.get(w.format, w.format)
-        # ggml searches for a scale only when it is given importance.
-        theirs = uneven if method in ("rmse", "mad", "weighted") else importance
+        theirs = importance
+        if method in ("rmse", "mad", "weighted"):  # ggml's nearest search, which it runs only with importance
+            format, theirs = "q4_1" if FORMATS[format].has_offset else "q4_0", uneven
         ours = partial(
             pyquant.quantize, x, w.format, method=method, importance=importance, isa=isa, threads=1
         )
