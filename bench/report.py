@@ -34,8 +34,8 @@ def _times(ratio: float | None) -> str:
 
 def machine(record: Record) -> str:
     rows = dict(record.machine)
-    for name, title in (("Read speed", "linear, one row from memory"), ("int8 peak", "batch 128 and up")):
-        if results := list(record.results.get(title, {}).values()):
+    for name, regime in (("Read speed", REGIMES[0]), ("int8 peak", REGIMES[-1])):
+        if results := list(record.results.get(regime.title, {}).values()):
             limit = statistics.median(result.figure(min(result.limits.values())) for result in results)
             rows[name] = f"{digits(limit)} {results[0].unit}"
     return _table(list(rows), [list(rows.values())])
@@ -56,7 +56,8 @@ def rivals(record: Record) -> str:
 
 def _target_row(target: Target, found: dict[Case, Result]) -> list[str]:
     title = target.title + ", `avx2`" * (target.build == "avx2")
-    formats = " ".join(target.formats) if len(target.formats) <= 5 else f"{len(target.formats)} formats"
+    timed = dict.fromkeys([case.format for case in found] or target.formats)
+    formats = " ".join(timed) if len(timed) <= 5 else f"{len(timed)} formats"
     if not found:
         return [title, formats, "", "", _times(target.floor), _times(target.goal), "not measured"]
     unit = next(iter(found.values())).unit
@@ -70,9 +71,7 @@ def _target_row(target: Target, found: dict[Case, Result]) -> list[str]:
         verdict = verdict if mean >= target.mean_floor else "**mean below its floor**"
     if missed:
         names = ", ".join(dict.fromkeys(case.format for case in missed))
-        verdict = f"**{len(missed)} of {len(found)} below the floor**" + f" ({names})" * (
-            len(target.formats) > 1
-        )
+        verdict = f"**{len(missed)} of {len(found)} below the floor**" + f" ({names})" * (len(timed) > 1)
     return [
         title,
         formats,
