@@ -212,8 +212,8 @@ def _row_faults(report: PairReport, criteria: Criteria) -> list[str]:
         what = "not bit-identical" if criteria.exact else f"past tolerance ({report.tolerance})"
         faults.append(what + which(report.failing_rows))
         factor = math.copysign(ratio(b.rms, a.rms), report.cosine)
-        unexplained = 1 - report.cosine**2  # the share of actual that no factor accounts for
-        if abs(factor - 1) > 0.01 and unexplained < min(0.2, 0.1 * (1 - ratio(1, factor)) ** 2):
+        unexplained = math.sqrt(1 - report.cosine**2)  # the share of actual that no factor accounts for
+        if abs(factor - 1) > 0.01 and unexplained < min(0.45, abs(1 - ratio(1, factor)) / 3):
             faults.append(f"actual is about {factor:.3g} times expected")
     return faults
 

@@ -70,7 +70,7 @@ def _heat_map(axes: Axes, report: SetReport, kind: str, cells: Mapping[tuple[int
     low, high = _limits(report.pairs)
     grid = np.full((len(layers), len(steps)), np.nan)
     for (layer, step), name in cells.items():
-        height = _height(report[name])
+        height = _height(report.pairs[name])
         grid[layers[layer], steps[step]] = 2 * high if height == math.inf else np.clip(height, low, high)
         if name == report.first_divergence:
             axes.plot(steps[step], layers[layer], "o", mfc="none", mec="red", ms=15, mew=2)

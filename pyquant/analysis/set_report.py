@@ -54,9 +54,6 @@ class SetReport(Report):
         """Comparing nothing is no success."""
         return bool(self.pairs) and all(self.pairs.values()) and not self.missing and not self.unexpected
 
-    def __getitem__(self, name: str) -> PairReport:
-        return self.pairs[name]
-
     @property
     def first_divergence(self) -> str | None:
         return self.divergence.name if self.divergence else None
@@ -147,7 +144,7 @@ class SetReport(Report):
             return []
         name, pair = self.divergence.name, self.pairs[self.divergence.name]
         reasons = pair.faults + pair.details()
-        if self.divergence.before is not None and pair.relative_l2 > 0:
+        if self.divergence.before is not None and not pair.garbage_rows.count:
             before = self.pairs[self.divergence.before]
             jump = (
                 f"jumps from {before.max_abs_diff:.3g} in {self.divergence.before} to {pair.max_abs_diff:.3g}"

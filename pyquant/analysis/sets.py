@@ -45,6 +45,8 @@ def name_tensors(x: Any, prefix: str = "") -> Tensors:
 
 def _rename(names: Iterable[str], renaming: Renaming) -> dict[str, str]:
     """New name to old."""
+    if isinstance(renaming, str) or not isinstance(renaming, Iterable):
+        raise TypeError(f"rename maps patterns to replacements; it cannot be a {type(renaming).__name__}")
     pairs = renaming.items() if isinstance(renaming, Mapping) else renaming
     rules = [(compile_pattern(pattern, "rename"), replacement) for pattern, replacement in pairs]
     origins: dict[str, str] = {}
@@ -62,7 +64,8 @@ def _rename(names: Iterable[str], renaming: Renaming) -> dict[str, str]:
 
 def _compare_bytes(a: Any, b: Any) -> PairReport | None:
     """A block format that pyquant cannot decode passes if its bytes are the same."""
-    if all(hasattr(x, "format") for x in (a, b)) and (a.format, a.shape) == (b.format, b.shape):
+    blocks = all(hasattr(x, "format") and getattr(x, "nbytes", 0) for x in (a, b))
+    if blocks and (a.format, a.shape) == (b.format, b.shape):
         report = compare_pair(a.data, b.data, Criteria(exact=True))
         if report.identical:
             sides = Side(a.format, a.shape), Side(b.format, b.shape)

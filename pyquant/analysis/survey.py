@@ -107,7 +107,9 @@ def survey(
                 continue
             try:
                 found[choice] = _measure(x, choice, result.codes.get(choice), threads)
-            except ValueError:  # quantize's own message would give a place in the chunk
+            except ValueError as error:
+                if not str(error).startswith("x["):  # a weight's place, but only within its chunk
+                    raise
                 result.skipped[name] = f"a NaN, an infinity or a value too large for {choice.format}"
         for choice, stats in found.items():
             result.shapes[name] = x.shape

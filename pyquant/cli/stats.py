@@ -11,7 +11,6 @@ from ..analysis.plots import plot_survey
 from ..analysis.survey import Choice, Survey, describe, list_choices, survey
 from ..core.registry import FORMATS
 from ..core.text import printable
-from ..core.threads import thread_count
 from ..files import load
 from ..plotting import check_plot
 from .output import comma_list, print_json, print_table, progress
@@ -38,7 +37,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     choices, notes = list_choices(args.type or ["q4_0"], args.method)
-    thread_count(args.threads, 0)
     if args.plot:
         check_plot(args.plot)
     model = load(args.model)

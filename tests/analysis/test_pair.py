@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pyquant
+from pyquant.core.registry import ISA_IDS, find_isa
 from pyquant.testing import assert_matches, compare
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
@@ -45,6 +46,16 @@ def check_measures(a, b):
 def test_measures(shape, dtype):
     a = 100 * normal(*shape) + 20
     check_measures(a.astype(np.float32), (a + 30 * normal(*shape, seed=1)).astype(dtype))
+
+
+def test_every_isa(isa, monkeypatch):
+    monkeypatch.setitem(ISA_IDS, None, find_isa(isa))
+    a, b = normal(5, 1061), normal(5, 1061, seed=1)
+    for dtype in (np.float32, np.float64):
+        x, y = a.astype(dtype), b.astype(dtype)
+        check_measures(x, y)
+        assert compare(x, x.astype(np.float16)).ok and compare(x, y).failing_rows.count == 5
+        assert pyquant.error_stats(x, y).median == pytest.approx(np.median(np.abs(a - b)), rel=0.008)
 
 
 def test_measures_of_views_and_quantized_tensors():
@@ -244,3 +255,25 @@ def test_rows_are_named_briefly(rows, where):
     b = a.copy()
     b[tuple(np.transpose(rows))] = 0
     assert compare(a, b).failing_rows.where == where
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_arbitrary_bits(seed):
+    """Any bytes, at any address, in any shape: counts and failing rows are NumPy's, and nothing warns."""
+    rng = np.random.default_rng(seed)
+    shape = int(rng.integers(1, 40)), int(rng.choice([1, 3, 15, 16, 33, 500, 1024, 1100, 2500]))
+    dtypes = [
+        np.dtype([np.float16, ml_dtypes.bfloat16, np.float32, np.float64][k]) for k in rng.integers(0, 4, 2)
+    ]
+    a, b = (np.ndarray(shape, dtype, bytearray(rng.bytes(8 * np.prod(shape) + 1)), 1) for dtype in dtypes)
+    with np.errstate(all="ignore"):
+        b[::2] = a[::2].astype(np.float64)
+        x, y = a.astype(np.float64), b.astype(np.float64)
+        wrong = ~np.isclose(y, x, rtol=0.01, atol=1).all(axis=1)
+    report = compare(a, b, rtol=0.01, atol=1)
+    assert sorted([*report.failing_rows.first, *report.garbage_rows.first]) == list(
+        zip(*np.nonzero(wrong), strict=True)
+    )
+    assert (report.expected.nans, report.actual.infinities) == (np.isnan(x).sum(), np.isinf(y).sum())
+    assert np.isfinite([report.cosine, report.correlation, report.expected.mean, report.actual.rms]).all()
+    assert str(compare(a, b, logits=True)) and json.loads(report.to_json())["ok"] == (not wrong.any())

@@ -14,7 +14,7 @@ X = np.random.default_rng(0).standard_normal((4, 256), np.float32)
 
 
 def test_inventory_and_summary():
-    expected = {"a": X, "b": X, "c": X, "text": X, "gone": X, "spare": X, "shape": X}
+    expected = {"a": X, "b": X, "c": X, "text": "!", "gone": X, "spare": X, "shape": X}
     actual = {"a": X, "b": X.astype(np.float16), "c": X + 1, "text": "?", "new": X, "shape": X[0], "rope": X}
     report = compare(expected, actual, dropped="spare", ignore="^rope", threshold=1e-4)
     assert (report.missing, report.unexpected, report.dropped) == (["gone"], ["new"], ["spare"])
@@ -49,7 +49,7 @@ def test_a_pair_that_cannot_be_read_stops_nothing():
             return X
 
     report = compare({"a": X, "b": X}, Flaky(a=X, b=X))
-    assert report.incomparable == {"a": "the disk is gone"} and report["b"].identical
+    assert report.incomparable == {"a": "the disk is gone"} and report.pairs["b"].identical
 
 
 def test_order():
