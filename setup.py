@@ -37,6 +37,8 @@ ARCHITECTURES = {
 
 # A fused multiply-add that the source did not ask for would change the bytes that quantize writes.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+# Only gcc has these passes, which move the steps of a long unrolled kernel around until its registers spill.
+GCC_FLAGS = ["-fno-tree-ter", "-fno-code-hoisting"]
 MSVC_FLAGS = ["/std:c11", "/O2", "/fp:precise", "/GL-"]
 
 # CFLAGS comes before the flags above, so it cannot undo them. This comes after, for sanitizers and the like.
@@ -85,13 +87,19 @@ class BuildKernels(build_ext):
         Path(self.build_temp).mkdir(parents=True, exist_ok=True)
         probe = Path(self.build_temp, "probe.c")
         probe.write_text("typedef int probe;\n")
-        for name, flags in list(isas.items()):
+
+        def takes(flags: list[str]) -> bool:
             try:
-                compile_file(probe, flags)
+                return bool(compile_file(probe, flags))
             except CompileError:
-                # Only unknown flags drop an ISA: an error in its source stops the build.
-                self.warn(f"this compiler is too old for {name}; building without it")
-                del isas[name]
+                return False
+
+        if not msvc and takes(["-Werror", *GCC_FLAGS]):
+            ext.extra_compile_args = FLAGS + GCC_FLAGS
+        # Only unknown flags drop an ISA: an error in its source stops the build.
+        for name in [name for name, flags in isas.items() if not takes(flags)]:
+            self.warn(f"this compiler is too old for {name}; building without it")
+            del isas[name]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             ext.extra_objects = list(pool.map(lambda job: compile_file(*job), sources(isas)))

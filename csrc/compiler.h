@@ -6,11 +6,15 @@
 #include <string.h>
 
 #if defined(_MSC_VER) && !defined(__clang__)
+#include <intrin.h>
 #define INLINE static __forceinline
 #define NOINLINE static __declspec(noinline)
 #define UNROLLED
 #define ROLLED
+#define OPAQUE(variable, kind)
 #else
+// The value stays the same, but the compiler forgets where it came from, and so cannot rearrange that.
+#define OPAQUE(variable, kind) __asm__("" : "+" kind(variable))
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOINLINE static __attribute__((noinline, unused))
 #ifdef __clang__
@@ -37,6 +41,16 @@
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "pyquant needs a little-endian CPU"
 #endif
+
+INLINE int lowest_bit(uint64_t bits) {
+#if defined(_MSC_VER) && !defined(__clang__)
+    unsigned long index;
+    _BitScanForward64(&index, bits);
+    return (int)index;
+#else
+    return __builtin_ctzll(bits);
+#endif
+}
 
 INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }

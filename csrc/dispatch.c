@@ -2,6 +2,8 @@
 #include "cpu.h"
 #include "kernels.h"
 
+#include <math.h>
+
 // Best first: name, architecture, what it needs of the CPU.
 #define ISAS(X)                                                                                              \
     X(avx512, PQ_X86, CPU_AVX512)                                                                            \
@@ -84,11 +86,14 @@ pq_format_info pq_describe_format(int format) {
 }
 
 double pq_dot(int isa, const pq_matrix *a, const pq_matrix *b) {
+    if (a->rows != 1 || b->rows != 1 || a->columns != b->columns) return NAN;
+    if (b->format != PQ_q8_0 && b->format != a->format) return NAN;
     if (b->format == PQ_q8_0)
         return kernels_for(isa, a->format, PQ_OP_DOT_Q8_0)->dot_q8_0(a->data, b->data, a->columns);
     return kernels_for(isa, a->format, PQ_OP_DOT_SELF)->dot_self(a->data, b->data, a->columns);
 }
 
 double pq_dot_float(int isa, const pq_matrix *a, const void *b) {
+    if (a->rows != 1) return NAN;
     return kernels_for(isa, a->format, PQ_OP_DOT_FLOAT)->dot_float(a->data, b, a->columns);
 }

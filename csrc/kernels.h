@@ -1,7 +1,7 @@
 // What a kernel promises, and the table that each ISA exports.
 //
-// Kernels keep no state, allocate nothing, start no threads and take any alignment. Only `pack` reads past
-// the bytes that it is given, and its caller sees to it that those belong to the same buffer.
+// Kernels keep no state, allocate nothing, start no threads and take any alignment. Only `pack` and `matvec`
+// read past their rows, and never past the matrix.
 #pragma once
 #include "formats.h"
 #include "pyquant.h"
@@ -12,8 +12,9 @@ INLINE size_t dtype_bytes(pq_dtype dtype) { return dtype == PQ_FLOAT64 ? 8 : dty
 
 // ---- Matrix products
 //
-// A panel is `lanes` rows, turned so that one vector holds the same 4-byte word of every row. A block whose
-// size is not a multiple of 4 has its scale taken out; a panel keeps those scales after all its words.
+// A panel is `lanes` rows, turned so that one vector holds the same 4-byte word of every row. In a block
+// whose size is not a multiple of 4, the scale is loose: a unit of 1 or 2 bytes. Either way, the unit at byte
+// b of every row is at byte b * lanes of the panel.
 
 INLINE int loose_bytes(const pq_layout *f) { return f->bytes % 4; }
 INLINE int words_of(const pq_layout *f) { return f->bytes / 4; }
@@ -24,27 +25,26 @@ enum { MAX_LANES = 16, PACK_OVERREAD = 16 };
 // Activations are rounded a slice at a time, and kept as one record per span of weights that share a scale:
 //     | int8 codes [span] | float32 scale | extra [4] |
 // For weights with an offset, `extra` is the float32 sum of the rounded activations. For the others it is the
-// int32 that cancels what the ISA adds to their codes. A row is padded with zeros to whole slices.
+// int32 that cancels what the ISA adds to their codes.
 enum { SLICE = 32 };
 INLINE int span_of(const pq_layout *f) { return f->group < SLICE ? f->group : SLICE; }
 INLINE int record_bytes(const pq_layout *f) { return span_of(f) + 8; }
-
-typedef struct {
-    const uint8_t *words, *scales; // of the first panel, at the first block. An expanded panel is all words
-    size_t stride;                 // bytes to the next panel
-} pq_panels;
+INLINE int rounded_slice_bytes(const pq_layout *f, bool for_matvec) {
+    return for_matvec ? SLICE + 12 : SLICE / span_of(f) * record_bytes(f);
+}
 
 // y[t][row] = start[t][row] + the product over `columns`, for the panels and tokens of the tile's shape.
 // Every shape adds in the same order, so the bits do not depend on how the work was cut up.
 typedef struct {
     const pq_layout *f;
-    pq_panels w;
     size_t columns;
+    const uint8_t *w; // panels, packed or expanded
     const uint8_t *x; // records, or floats
     const float *start;
     float *y;
-    size_t x_stride;               // bytes to the next token
+    size_t w_stride, x_stride;     // bytes to the next panel, and to the next token
     size_t start_stride, y_stride; // floats to the next token
+    size_t y_step;                 // floats to the next panel, in start too
 } pq_tile;
 
 typedef struct {
@@ -57,7 +57,7 @@ enum { MAX_SHAPES = 6, MAX_TILE_PANELS = 4 };
 
 typedef struct {
     // Unpacks one panel once, for many tokens, into at most record_bytes per row and span.
-    void (*expand)(const uint8_t *words, const uint8_t *scales, size_t columns, uint8_t *out);
+    void (*expand)(const uint8_t *panel, size_t columns, uint8_t *out);
     int chunk;                   // columns to expand at a time; a multiple of MAX_BLOCK
     int expand_from;             // the fewest tokens that repay `expand`
     pq_shape shapes[MAX_SHAPES]; // most tokens first; the last is 1 panel by 1 token
@@ -76,9 +76,11 @@ typedef struct {
     double (*dot_self)(const uint8_t *a, const uint8_t *b, size_t columns);
     double (*dot_float)(const uint8_t *a, const uint8_t *b, size_t columns);
     // Turns `blocks` blocks of `lanes` rows into a panel, and back. Reads up to PACK_OVERREAD past a row.
-    // `next` is only prefetched: as many bytes as are packed, which the caller will want next.
-    void (*pack)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel, const uint8_t *next);
+    void (*pack)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel);
     void (*unpack)(const uint8_t *panel, size_t blocks, uint8_t *rows, size_t stride);
+    // y[row] = bias[row] + row times one token, straight from ggml's layout. Reads on as far as `end`.
+    void (*matvec)(const uint8_t *w, size_t rows, size_t columns, const uint8_t *end, const uint8_t *x,
+                   const float *bias, float *y);
     const pq_product *int8_product, *float_product;
 } pq_format_kernels;
 
@@ -87,9 +89,10 @@ typedef struct pq_kernels {
     int lanes; // 0 for scalar, which has no panels
     void (*widen)(const uint8_t *x, pq_dtype dtype, size_t count, float *out);
     void (*narrow)(const float *x, size_t count, uint8_t *out, pq_dtype dtype);
-    // One token's activations for weights of format `f`. A static_scale of 0 means a scale per slice.
+    // One token's activations for weights of format `f`: records for tiles, or what matvec reads. `out` is on
+    // a cache line, with room for a multiple of `lanes` slices. A static_scale of 0 means a scale per slice.
     void (*round)(const pq_layout *f, const uint8_t *x, pq_dtype dtype, size_t columns, float static_scale,
-                  uint8_t *records);
+                  bool for_matvec, uint8_t *out);
     // For `pyquant bench`: multiplies and adds 512 bytes of zeros, and returns the number of products.
     double (*peak)(const uint8_t *zeros, bool floats, size_t steps);
     pq_format_kernels formats[PQ_FORMAT_COUNT];

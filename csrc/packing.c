@@ -11,17 +11,14 @@ typedef struct {
     int lanes;
 } packing_job;
 
-// Packs the panel that ends the matrix, where there is nothing to read past: its last blocks go by a copy.
+// Packs a panel near the end of the matrix, where there may be nothing to read past, by way of a copy.
 static void pack_last_panel(const packing_job *job, const uint8_t *rows, uint8_t *panel) {
-    const pq_layout *f = job->f;
-    const size_t words = (size_t)job->lanes * 4 * words_of(f), loose = (size_t)job->lanes * loose_bytes(f);
-    uint8_t copy[MAX_LANES * MAX_BLOCK_BYTES + PACK_OVERREAD] = {0}, packed[MAX_LANES * MAX_BLOCK_BYTES];
+    const size_t bytes = job->f->bytes;
+    uint8_t copy[MAX_LANES * MAX_BLOCK_BYTES + PACK_OVERREAD] = {0};
     for (size_t b = 0; b < job->blocks; b++) {
         for (int r = 0; r < job->lanes; r++)
-            memcpy(copy + r * f->bytes, rows + r * job->row_bytes + b * f->bytes, f->bytes);
-        job->kernels->pack(copy, f->bytes, 1, packed, copy);
-        memcpy(panel + b * words, packed, words);
-        memcpy(panel + job->blocks * words + b * loose, packed + words, loose);
+            memcpy(copy + r * bytes, rows + r * job->row_bytes + b * bytes, bytes);
+        job->kernels->pack(copy, bytes, 1, panel + b * job->lanes * bytes);
     }
 }
 
@@ -32,8 +29,7 @@ static void pack_panels(void *context, size_t first, size_t count, int worker) {
         if (at + job->panel_bytes + PACK_OVERREAD > job->all_bytes)
             pack_last_panel(job, job->in + at, job->out + at);
         else
-            job->kernels->pack(job->in + at, job->row_bytes, job->blocks, job->out + at,
-                               job->in + at + job->panel_bytes);
+            job->kernels->pack(job->in + at, job->row_bytes, job->blocks, job->out + at);
     }
 }
 

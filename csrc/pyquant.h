@@ -95,7 +95,8 @@ typedef struct {
     int packed_lanes; // 0 for ggml's layout, or the pq_pack_lanes of the ISA that packed it
 } pq_matrix;
 
-// `a` is one row. `b` is as long, in q8_0 or in a's format.
+// `a` is one row. `b` is as long, in q8_0 or in a's format. To spare Python the time, these two do check
+// that much, and return NaN where it is not so.
 double pq_dot(int isa, const pq_matrix *a, const pq_matrix *b);
 double pq_dot_float(int isa, const pq_matrix *a, const void *b);
 

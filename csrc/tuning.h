@@ -42,8 +42,8 @@ INLINE float fit_reach(int end, int step) {
 INLINE float fit_nudge(int end, int step) { return 1 + 0.04f * (float)step / (float)end; }
 
 // With an offset they pull each end of the range in by FIT_INSETS amounts, in codes.
-enum { FIT_INSETS = 7 };
-INLINE float fit_inset(int step) { return 0.2f * (float)(step - 2); }
+enum { FIT_INSETS = 11 };
+INLINE float fit_inset(int step) { return 0.25f * (float)(step - 4); }
 
 // Activations below this share one scale, so that its inverse stays finite.
 #define SMALLEST_ACTIVATION 0x1p-119f

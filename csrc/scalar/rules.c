@@ -107,7 +107,7 @@ static void try_scale(fit *s, float scale, float offset, bool is_first) {
         block.codes[i] = (uint8_t)((int)nearest_code(s, scale, offset, i) + s->f->codes.zero);
     const float error = error_of(s->f, &block, s->x, s->w, s->absolute);
     if (is_first || error < s->least) {
-        s->least = error;
+        s->least = error < INFINITY ? error : 0; // a first try that overflows must stand, to be refused
         *s->best = block;
     }
 }

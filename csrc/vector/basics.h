@@ -14,6 +14,13 @@ INLINE vi i_shift_right(vi v, int n) { return n > 0 ? i_right(v, n) : n < 0 ? i_
 INLINE vf f_from_half(vi bits) { return h_to_float(h_narrow(bits)); }
 INLINE vf as_stored(vf scale) { return h_to_float(h_from_float(scale)); }
 
+// Each lane's bytes are that lane of four[0], [1], [2] and [3], clamped to 0..255.
+INLINE vi b_pack(const vi four[4]) {
+    int order[LANES];
+    EACH(i, LANES) order[i] = 0x0c080400 + 0x01010101 * (i % 4);
+    return b_shuffle(b_narrow(four[0], four[1], four[2], four[3]), i_of(order));
+}
+
 // The nearest whole number in low..high: floats this large have no bits left for a fraction.
 INLINE vf nearest(vf v, int low, int high) {
     const vf large = f_set(0x1.8p23f);
@@ -131,6 +138,9 @@ NOINLINE vf load_columns(const uint8_t *p, pq_dtype dtype, size_t stride, int ro
     }
 }
 
+enum { READ_AHEAD = 8192 }; // bytes to have on their way from memory, over all streams
+
 INLINE void prefetch_bytes(const uint8_t *p, int count) {
+    OPAQUE(p, "r"); // or gcc keeps a register for each line's address, and runs out
     EACH(line, (count + 63) / 64) prefetch(p + 64 * line);
 }

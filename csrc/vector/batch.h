@@ -40,25 +40,34 @@ INLINE void put_codes(const pq_layout *f, vi *words, pq_plane plane, int from, i
     put(f, words, field.byte, field.shift, codes);
 }
 
-INLINE void encode(const pq_layout *f, const batch *b, uint8_t *out, size_t stride) {
+// `codes` has four to a lane, and is clamped to the top code here.
+INLINE void encode(const pq_layout *f, vi scale, vi offset, const vi *subs, const vi *codes, uint8_t *out,
+                   size_t stride) {
     vi words[MAX_BLOCK_BYTES / 4];
     EACH(i, words_of(f)) words[i] = i_set(0);
-    if (!loose_bytes(f)) put(f, words, f->scale_at, 0, b->scale);
-    if (has_offset(f)) put(f, words, f->offset_at, 0, b->offset);
+    if (!loose_bytes(f)) put(f, words, f->scale_at, 0, scale);
+    if (has_offset(f)) put(f, words, f->offset_at, 0, offset);
     EACH(i, has_subs(f) ? groups_of(f) * (1 + has_offset(f)) : 0) {
         const pq_field low = sub_field(f, i, false), high = sub_field(f, i, true);
-        const vi sub = low.bits == 8 ? i_xor(b->subs[i], i_set(0x80)) : b->subs[i];
+        const vi sub = low.bits == 8 ? i_xor(subs[i], i_set(0x80)) : subs[i];
         put(f, words, low.byte, low.shift, i_and(sub, i_set((1 << low.bits) - 1)));
         if (high.bits) put(f, words, high.byte, high.shift, i_right(sub, low.bits));
     }
     EACH(i, f->size / 4) {
-        const vi *four = b->codes + 4 * i;
-        vi codes = b_pack(four[0], four[1], four[2], four[3]);
-        if (bits_of(f->codes) < 8) codes = b_min(codes, b_set(top_of(f->codes)));
-        put_codes(f, words, f->codes.low, 0, 4 * i, codes);
-        if (f->codes.high.bits) put_codes(f, words, f->codes.high, f->codes.low.bits, 4 * i, codes);
+        const vi four = bits_of(f->codes) < 8 ? b_min(codes[i], b_set(top_of(f->codes))) : codes[i];
+        put_codes(f, words, f->codes.low, 0, 4 * i, four);
+        if (f->codes.high.bits) put_codes(f, words, f->codes.high, f->codes.low.bits, 4 * i, four);
     }
-    store_blocks(f, words, b->scale, out, stride);
+    store_blocks(f, words, scale, out, stride);
 }
+
+// Whether each lane's stored scale and offset are finite.
+INLINE vm fits_halves(const pq_layout *f, vi scale, vi offset) {
+    vi size = i_and(scale, i_set(0x7fff));
+    if (has_offset(f)) size = i_max(size, i_and(offset, i_set(0x7fff)));
+    return f_less(f_from_int(size), f_set(0x7c00));
+}
+
+#define ALL_LANES ((1u << LANES) - 1)
 
 INLINE vi to_half(vf v) { return h_widen(h_from_float(v)); }

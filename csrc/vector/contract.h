@@ -22,7 +22,7 @@
 // b_sub  b_min (unsigned)   on each byte
 // b_shuffle(table, index)   each byte is the byte of its own quad of `table` that `index`, 0..15, names
 // b_or_where(v, bytes, bit, value)   sets `value`, clear until now, in each byte where `bytes` has the `bit`
-// b_pack(a, b, c, d)        each lane's bytes are that lane of a, b, c and d, clamped to 0..255
+// b_narrow(a, b, c, d)      in each quad, the lanes of a, then of b, c and d, as bytes clamped to 0..255
 //
 // h_load h_store h_widen (with zeros) h_narrow (of 0..65535) h_to_float h_from_float (float16, nearest even)
 // h_gather(p, at, limit)    lane i from p + at[i]. `at` never falls. May read anything in p..p + limit
@@ -40,6 +40,7 @@
 // sums_add(s, w, x, step, reach)   `step` counts the calls since the start. x is signed; for w, see below
 // sums_add_word(s, w, load_four_words(p), word, step, reach)   x is one of those words, in every lane
 // WIDE_BIAS                 0 if sums_add wants wide codes signed, or 128 if it wants that added to them
+// SIGNED_CODES              1 if w may also be negative, down to -reach
 //
 // prefetch(p)               any address
 #pragma once

@@ -18,6 +18,7 @@ INLINE void dequantize(const pq_layout *f, const uint8_t *data, size_t blocks, f
         decoded_step step;
         decode_step(f, p, &step);
         ROLLED for (size_t slice = 0; slice * SLICE < count; slice++) {
+
             EACH(i, PER_SLICE) {
                 const size_t column = slice * SLICE + i * LANES;
                 if (!past_end(f, column, count))
@@ -66,6 +67,7 @@ INLINE double dot_decoded(const pq_layout *f, const uint8_t *a, const uint8_t *b
                           double (*dot)(const uint8_t *, const uint8_t *, size_t)) {
     enum { PIECE = 2048 };
     vf floats[PIECE / LANES];
+    floats[0] = f_zero(); // only to show gcc that it is written
     double total = 0;
     for (size_t at = 0; at < columns; at += PIECE) {
         const size_t count = min_size(PIECE, columns - at);
@@ -76,9 +78,9 @@ INLINE double dot_decoded(const pq_layout *f, const uint8_t *a, const uint8_t *b
 }
 
 // Four vectors of QUADS slices each, with four partial sums a slice -> one whole sum a lane.
-INLINE vf slice_sums(const vi parts[4], int largest) {
+INLINE vi slice_sums(const vi parts[4], int largest) {
     const vi pairs[2] = {q_add_pairs(parts[0], parts[1], largest), q_add_pairs(parts[2], parts[3], largest)};
-    return f_from_int(q_interleave(q_add_pairs(pairs[0], pairs[1], 2 * largest)));
+    return q_interleave(q_add_pairs(pairs[0], pairs[1], 2 * largest));
 }
 
 // The sum of w times x over `count` vectors.
@@ -91,9 +93,12 @@ INLINE vi products(const vi *w, const vi *x, int count, int reach) {
 // a's format is f, and b's is g, which has no offset.
 INLINE double dot_int8(const pq_layout *f, const pq_layout *g, const uint8_t *a, const uint8_t *b,
                        size_t columns) {
-    const int bias = bias_of(f), reach = is_wide(f) ? ANY_BYTES : reach_of(f);
+    const int bias = SIGNED_CODES ? 0 : bias_of(f), reach = is_wide(f) ? ANY_BYTES : reach_of(f);
     const int groups = halves_of(f), count = 2 / groups; // vectors to a group
-    const int largest = 4 * count * 128 * (is_wide(f) ? 128 : bias > reach - bias ? bias : reach - bias);
+    const int largest = 4 * count * 128 *
+                        (is_wide(f)                        ? 128
+                         : bias_of(f) > reach - bias_of(f) ? bias_of(f)
+                                                           : reach - bias_of(f));
     const vi constant[2] = {b_set(has_offset(f) ? 1 : bias), b_set(has_offset(f) ? 1 : bias)};
     vf total[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
     for (size_t at = 0; at < columns; at += STEP_COLUMNS, a += step_bytes(f), b += step_bytes(g)) {
@@ -114,9 +119,10 @@ INLINE double dot_int8(const pq_layout *f, const pq_layout *g, const uint8_t *a,
                 }
             }
             EACH(half, groups) {
-                vf sum = f_mul(slice_sums(wx[half], largest), row_scales(f, p, slice, half));
+                vf sum = f_mul(f_from_int(slice_sums(wx[half], largest)), row_scales(f, p, slice, half));
                 if (has_offset(f))
-                    sum = f_fma(slice_sums(x_only[half], 1024), row_offsets(f, p, slice, half), sum);
+                    sum = f_fma(f_from_int(slice_sums(x_only[half], 1024)), row_offsets(f, p, slice, half),
+                                sum);
                 vf *into = &total[2 * part + half];
                 *into = f_fma(sum, row_scales(g, q, slice, half % halves_of(g)), *into);
             }

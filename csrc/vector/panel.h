@@ -2,63 +2,63 @@
 #pragma once
 #include "batch.h"
 
-INLINE int panel_block_bytes(const pq_layout *f) { return words_of(f) * VECTOR_BYTES; }
-INLINE int panel_scale_bytes(const pq_layout *f) { return loose_bytes(f) * LANES; }
+INLINE int panel_block_bytes(const pq_layout *f) { return f->bytes * LANES; }
 
-INLINE void pack(const pq_layout *f, const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel,
-                 const uint8_t *next) {
-    uint8_t *scales = panel + blocks * panel_block_bytes(f);
-    for (size_t b = 0; b < blocks;
-         b++, rows += f->bytes, panel += panel_block_bytes(f), next += LANES * f->bytes) {
-        prefetch_bytes(next, LANES * f->bytes);
+INLINE void pack(const pq_layout *f, const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel) {
+    for (size_t b = 0; b < blocks; b++, rows += f->bytes, panel += panel_block_bytes(f)) {
         const uint8_t *p = rows + words_at(f);
+        uint8_t *out = panel + words_at(f) * LANES;
         const int squares = words_of(f) / LANES;
         ROLLED for (int square = 0; square < squares; square++) {
             vi words[LANES];
             EACH(r, LANES) words[r] = i_load(p + r * stride + square * VECTOR_BYTES);
             transpose(words);
-            EACH(i, LANES) i_store(panel + (square * LANES + i) * VECTOR_BYTES, words[i]);
+            EACH(i, LANES) i_store(out + (square * LANES + i) * VECTOR_BYTES, words[i]);
         }
         EACH(piece, (words_of(f) % LANES + 3) / 4) {
             const int first = squares * LANES + 4 * piece;
             vi words[4];
             load_words(p + 4 * first, stride, words);
             EACH(i, 4)
-                if (first + i < words_of(f)) i_store(panel + (first + i) * VECTOR_BYTES, words[i]);
+                if (first + i < words_of(f)) i_store(out + (first + i) * VECTOR_BYTES, words[i]);
         }
-        if (loose_bytes(f))
-            EACH(r, LANES)
-                memcpy(scales + (b * LANES + r) * loose_bytes(f), rows + r * stride + f->scale_at,
-                       loose_bytes(f));
+        EACH(r, loose_bytes(f) ? LANES : 0)
+            memcpy(panel + f->scale_at * LANES + r * loose_bytes(f), rows + r * stride + f->scale_at,
+                   loose_bytes(f));
     }
 }
 
 // The loose scales of one block, as they are stored.
-INLINE vi panel_loose(const pq_layout *f, const uint8_t *scales) {
-    return loose_bytes(f) == 1 ? i_and(i_load_signed_bytes(scales), i_set(0xff)) : h_widen(h_load(scales));
+INLINE vi panel_loose(const pq_layout *f, const uint8_t *block) {
+    const uint8_t *p = block + f->scale_at * LANES;
+    return loose_bytes(f) == 1 ? i_and(i_load_signed_bytes(p), i_set(0xff)) : h_widen(h_load(p));
 }
 
 INLINE void unpack(const pq_layout *f, const uint8_t *panel, size_t blocks, uint8_t *rows, size_t stride) {
-    const uint8_t *scales = panel + blocks * panel_block_bytes(f);
-    for (size_t b = 0; b < blocks; b++, panel += panel_block_bytes(f), scales += panel_scale_bytes(f)) {
+    for (size_t b = 0; b < blocks; b++, panel += panel_block_bytes(f)) {
         vi words[MAX_BLOCK_BYTES / 4];
-        EACH(i, words_of(f)) words[i] = i_load(panel + i * VECTOR_BYTES);
-        store_blocks(f, words, loose_bytes(f) ? panel_loose(f, scales) : i_set(0), rows + b * f->bytes,
+        EACH(i, words_of(f)) words[i] = i_load(panel + words_at(f) * LANES + i * VECTOR_BYTES);
+        store_blocks(f, words, loose_bytes(f) ? panel_loose(f, panel) : i_set(0), rows + b * f->bytes,
                      stride);
     }
 }
 
 // The word that holds byte `byte` of each row's block.
 INLINE vi panel_word(const pq_layout *f, const uint8_t *block, int byte) {
-    return i_load(block + (byte - words_at(f)) / 4 * VECTOR_BYTES);
+    return i_load(block + (byte - (byte - words_at(f)) % 4) * LANES);
 }
 INLINE int bit_in_word(const pq_layout *f, int byte) { return 8 * ((byte - words_at(f)) % 4); }
 
-// Adds one plane's bits to `codes`, from bit `up` on, for four columns. `slice` varies at run time, which
-// keeps the loop over a block of 256 short; `column` is a constant, within the slice.
-INLINE vi add_panel_plane(const pq_layout *f, pq_plane plane, int up, const uint8_t *block, int slice,
+// A block of 256 is worked through `length` columns at a time, in a loop that stays rolled to keep the code
+// small. So `start` varies at run time, and `length` is a constant.
+typedef struct {
+    int start, length;
+} stretch;
+
+// Adds one plane's bits to `codes`, from bit `up` on, for four columns at `column` within the stretch.
+INLINE vi add_panel_plane(const pq_layout *f, pq_plane plane, int up, const uint8_t *block, stretch at,
                           int column, vi codes) {
-    const pq_field outer = field_of(plane, slice * SLICE), inner = field_of(plane, column);
+    const pq_field outer = field_of(plane, at.start), inner = field_of(plane, column);
     const vi word = panel_word(f, block + (outer.byte - plane.at) * LANES, inner.byte);
     const int mask = (1 << plane.bits) - 1;
     if (plane.bits == 8) return word;
@@ -72,17 +72,18 @@ INLINE vi add_panel_plane(const pq_layout *f, pq_plane plane, int up, const uint
             codes = b_or_where(codes, bytes, i_set(first_bits << bit), b_set(1 << (up + bit)));
         return codes;
     }
-    if (plane.run < SLICE)
+    if (plane.run * 8 <= at.length * plane.bits) // every stretch starts at bit 0
         return i_or(codes, i_and(i_shift_right(word, inner.shift - up), b_set(mask << up)));
-    if (plane.bits == 1) return b_or_where(codes, word, b_set(1 << outer.shift), b_set(1 << up));
-    return i_or(codes, i_and(i_shift_right(i_right_by(word, outer.shift), -up), b_set(mask << up)));
+    const int shift = outer.shift + inner.shift;
+    if (plane.bits == 1) return b_or_where(codes, word, b_set(1 << shift), b_set(1 << up));
+    return i_or(codes, i_and(i_shift_right(i_right_by(word, shift), -up), b_set(mask << up)));
 }
 
 // Four columns' integer values plus bias_of(f), one to a byte.
-INLINE vi panel_codes(const pq_layout *f, const uint8_t *block, int slice, int column) {
-    vi codes = add_panel_plane(f, f->codes.low, 0, block, slice, column, i_set(0));
+INLINE vi panel_codes(const pq_layout *f, const uint8_t *block, stretch at, int column) {
+    vi codes = add_panel_plane(f, f->codes.low, 0, block, at, column, i_set(0));
     if (f->codes.high.bits)
-        codes = add_panel_plane(f, f->codes.high, f->codes.low.bits, block, slice, column, codes);
+        codes = add_panel_plane(f, f->codes.high, f->codes.low.bits, block, at, column, codes);
     return biased(f, codes, bias_of(f));
 }
 
@@ -116,9 +117,9 @@ typedef struct {
     vf scale[MAX_GROUPS], offset[MAX_GROUPS];
 } group_scales;
 
-INLINE void panel_scales(const pq_layout *f, const uint8_t *block, const uint8_t *loose, group_scales *out) {
-    const vf scale = f->rule == BY_EXPONENT ? power_of_two(panel_loose(f, loose))
-                     : loose_bytes(f)       ? h_to_float(h_load(loose))
+INLINE void panel_scales(const pq_layout *f, const uint8_t *block, group_scales *out) {
+    const vf scale = f->rule == BY_EXPONENT ? power_of_two(panel_loose(f, block))
+                     : loose_bytes(f)       ? h_to_float(h_load(block + f->scale_at * LANES))
                                             : panel_half(f, block, f->scale_at);
     const vf offset = has_offset(f) ? panel_half(f, block, f->offset_at) : f_zero();
     EACH(g, groups_of(f)) {
@@ -129,30 +130,34 @@ INLINE void panel_scales(const pq_layout *f, const uint8_t *block, const uint8_t
     }
 }
 
-// A block's spans: the loop over its slices stays rolled, and the one over a slice's spans does not.
-INLINE int slices_of(const pq_layout *f) { return (f->size + SLICE - 1) / SLICE; }
-INLINE int spans_per_slice(const pq_layout *f) { return f->size / slices_of(f) / span_of(f); }
-INLINE int group_of(const pq_layout *f, int slice, int span) {
-    return has_subs(f) ? slice * spans_per_slice(f) + span : 0;
+INLINE int stretch_length(const pq_layout *f, int wanted) { return f->size < wanted ? f->size : wanted; }
+INLINE int group_at(const pq_layout *f, stretch at, int column) {
+    return (int)((unsigned)at.start / f->group) + column / f->group;
+}
+
+// For one of `streams` panels that are read side by side. A block's scales may be at its end.
+INLINE void prefetch_stretch(const pq_layout *f, const uint8_t *block, stretch at, int streams) {
+    const int share = panel_block_bytes(f) / (f->size / at.length), ahead = READ_AHEAD / streams;
+    const int least = f->scale_at ? panel_block_bytes(f) : 0;
+    prefetch_bytes(block + (ahead > least ? ahead : least) + (unsigned)at.start / at.length * share, share);
 }
 
 // An expanded panel has, for each span, a vector for each four codes, then the scales, then the offsets.
 INLINE int expanded_bytes(const pq_layout *f) { return record_bytes(f) * LANES; }
 
-INLINE void expand(const pq_layout *f, const uint8_t *block, const uint8_t *loose, size_t columns,
-                   uint8_t *out) {
-    const int words = span_of(f) / 4;
-    for (size_t at = 0; at < columns;
-         at += f->size, block += panel_block_bytes(f), loose += panel_scale_bytes(f)) {
+INLINE void expand(const pq_layout *f, const uint8_t *block, size_t columns, uint8_t *out) {
+    const int span = span_of(f), length = stretch_length(f, 2 * SLICE);
+    for (size_t left = columns / f->size; left; left--, block += panel_block_bytes(f)) {
         group_scales scales;
-        panel_scales(f, block, loose, &scales);
-        ROLLED for (int slice = 0; slice < slices_of(f); slice++) {
-            EACH(span, spans_per_slice(f)) {
-                EACH(i, words)
-                    i_store(out + i * VECTOR_BYTES, panel_codes(f, block, slice, span * span_of(f) + 4 * i));
-                f_store(out + words * VECTOR_BYTES, scales.scale[group_of(f, slice, span)]);
-                if (has_offset(f))
-                    f_store(out + (words + 1) * VECTOR_BYTES, scales.offset[group_of(f, slice, span)]);
+        panel_scales(f, block, &scales);
+        ROLLED for (stretch at = {0, length}; at.start < f->size; at.start += length) {
+            prefetch_stretch(f, block, at, 1);
+            EACH(s, length / span) {
+                const int group = group_at(f, at, s * span);
+                EACH(i, span / 4)
+                    i_store(out + i * VECTOR_BYTES, panel_codes(f, block, at, s * span + 4 * i));
+                f_store(out + span * LANES, scales.scale[group]);
+                if (has_offset(f)) f_store(out + span * LANES + VECTOR_BYTES, scales.offset[group]);
                 out += expanded_bytes(f);
             }
         }

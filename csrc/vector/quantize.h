@@ -3,26 +3,16 @@
 #include "rules.h"
 #include "superblocks.h"
 
-INLINE void choose_plain(const pq_layout *f, const pq_rule *rule, batch *b) {
-    pq_method method = rule->method;
-    if (method == PQ_GGML && f->rule != BY_SYMMETRIC && b->importance) {
-        by_importance(f, b);
-    } else if (method == PQ_RMSE || method == PQ_MAD || method == PQ_WEIGHTED) {
-        least_error(f, rule, b);
-    } else if (has_offset(f)) {
-        min_max(f, b);
-    } else {
-        const float divisor = method == PQ_FULL_RANGE ? rule->parameter : (float)abs(far_end(f));
-        if (method == PQ_GGML) method = f->rule == BY_SYMMETRIC ? PQ_SYMMETRIC : PQ_FULL_RANGE;
-        vi full[MAX_PLAIN_BLOCK], full_scale = i_set(0);
-        if (method != PQ_SYMMETRIC) {
-            full_range(f, divisor, b);
-            if (method == PQ_FULL_RANGE) return;
-            memcpy(full, b->codes, f->size * sizeof(vi));
-            full_scale = b->scale;
-        }
-        symmetric(f, b);
-        if (method != PQ_SYMMETRIC) one_of_two(f, rule, b, full_scale, full);
+NOINLINE void choose_plain(const pq_layout *f, const pq_rule *rule, batch *b) {
+    const direct_rule direct = spelled_out(f, rule);
+    switch (direct.method) {
+    case PQ_GGML: by_importance(f, b); break;
+    case PQ_TIE_BREAK:
+    case PQ_BEST_OF_TWO: one_of_two(f, rule, b); break;
+    case PQ_RMSE:
+    case PQ_MAD:
+    case PQ_WEIGHTED: least_error(f, rule, b); break;
+    default: by_direct_rule(f, direct, b);
     }
 }
 
@@ -39,28 +29,25 @@ NOINLINE vf mean_squares(const uint8_t *x, pq_dtype dtype, int rows, size_t colu
 // A bit for each lane whose values and stored scales are all finite.
 INLINE unsigned sound_lanes(const pq_layout *f, const batch *b) {
     if (f->rule == BY_EXPONENT) return m_bits(f_is_finite(b->largest));
-    vi size = i_and(b->scale, i_set(0x7fff));
-    if (has_offset(f)) size = i_max(size, i_and(b->offset, i_set(0x7fff)));
-    return m_bits(m_and(f_less(b->largest, f_set(TOO_LARGE)), f_less(f_from_int(size), f_set(0x7c00))));
+    return m_bits(m_and(f_less(b->largest, f_set(TOO_LARGE)), fits_halves(f, b->scale, b->offset)));
 }
-
-enum { QUANTIZE_AHEAD = 4096 }; // bytes to prefetch ahead
 
 INLINE size_t quantize(const pq_layout *f, const pq_rule *rule, const uint8_t *x, pq_dtype dtype, size_t rows,
                        size_t columns, uint8_t *out) {
     const size_t blocks = columns / f->size, x_stride = columns * dtype_bytes(dtype),
                  stride = blocks * f->bytes;
     const bool uses_row_power = rule->importance && (f->rule == BY_FULL_RANGE || f->rule == BY_MIN_MAX);
-    size_t first_bad = NO_BLOCK;
+    size_t first_bad = NO_BLOCK, row = 0;
+    const bool is_plain = !has_subs(f) && !f->levels;
+    if (is_plain && blocks == 1 && is_direct(spelled_out(f, rule).method))
+        row = quantize_directly(f, spelled_out(f, rule), x, dtype, rows, out);
     batch b;
-    for (size_t row = 0; row < rows && first_bad == NO_BLOCK; row += LANES) {
+    b.offset = i_set(0);
+    for (; row < rows && first_bad == NO_BLOCK; row += LANES) {
         const int lanes = (int)min_size(LANES, rows - row);
         if (uses_row_power) b.row_power = mean_squares(x + row * x_stride, dtype, lanes, columns, b.x);
         for (size_t block = 0; block < blocks; block++) {
             const uint8_t *source = x + row * x_stride + block * f->size * dtype_bytes(dtype);
-            if (!has_subs(f))
-                for (size_t at = 0; at < LANES * f->size * dtype_bytes(dtype); at += 256)
-                    prefetch_bytes(source + QUANTIZE_AHEAD + at, 256);
             b.largest = load_columns(source, dtype, x_stride, lanes, f->size, b.x);
             b.importance = rule->importance ? rule->importance + block * f->size : NULL;
             switch (f->rule) {
@@ -72,13 +59,16 @@ INLINE size_t quantize(const pq_layout *f, const pq_rule *rule, const uint8_t *x
 
             // A batch that is not full is written to the side, and only its real blocks are copied out.
             uint8_t *target = out + row * stride + block * f->bytes, side[LANES * MAX_BLOCK_BYTES];
-            encode(f, &b, lanes == LANES ? target : side, lanes == LANES ? stride : (size_t)f->bytes);
+            vi codes[MAX_BLOCK / 4];
+            ROLLED for (int i = 0; i < f->size / 4; i++) codes[i] = b_pack(b.codes + 4 * i);
+            encode(f, b.scale, b.offset, b.subs, codes, lanes == LANES ? target : side,
+                   lanes == LANES ? stride : (size_t)f->bytes);
             if (lanes < LANES)
                 ROLLED for (int r = 0; r < lanes; r++)
                     memcpy(target + r * stride, side + r * f->bytes, f->bytes);
 
             const unsigned sound = sound_lanes(f, &b);
-            if (sound != (1u << LANES) - 1)
+            if (sound != ALL_LANES)
                 ROLLED for (int r = 0; r < lanes; r++) if (!(sound >> r & 1)) first_bad =
                     min_size(first_bad, (row + r) * blocks + block);
         }

@@ -1,37 +1,17 @@
 // How a block with one scale chooses it, with one block in each lane. scalar/rules.c explains the rules.
 #pragma once
-#include "batch.h"
+#include "direct.h"
 #include "searches.h"
 
-#include <stdlib.h>
-
-enum { MAX_PLAIN_BLOCK = 64 }; // the largest block that has one scale
-
-INLINE void full_range(const pq_layout *f, float divisor, batch *b) {
-    const vf scale = f_div(extreme_of(f->size, b->x), f_set(far_end(f) < 0 ? -divisor : divisor));
-    const vf multiplier = inverse(scale), centre = f_set((float)f->codes.zero + 0.5f);
-    b->scale = to_half(scale);
-    EACH(i, f->size) b->codes[i] = i_truncate(f_add(f_mul(b->x[i], multiplier), centre));
-}
-
-INLINE void symmetric(const pq_layout *f, batch *b) {
-    const vf scale = f_div(b->largest, f_set((float)abs(near_end(f)))), multiplier = inverse(scale);
-    b->scale = to_half(scale);
-    EACH(i, f->size) {
-        // Adding the float just below a half, with the value's sign, and truncating is roundf.
-        const vf v = f_mul(b->x[i], multiplier);
-        const vi nudge = i_or(i_and(f_bits(v), i_set(0x80000000)), f_bits(f_set(0.49999997f)));
-        b->codes[i] = i_add(i_truncate(f_add(v, f_from_bits(nudge))), i_set(f->codes.zero));
-    }
-}
-
-INLINE void min_max(const pq_layout *f, batch *b) {
-    vf min, max;
-    range_of(f->size, b->x, &min, &max);
-    const vf scale = f_div(f_sub(max, min), f_set((float)top_of(f->codes))), multiplier = inverse(scale);
+// full_range, symmetric or min_max.
+NOINLINE void by_direct_rule(const pq_layout *f, direct_rule rule, batch *b) {
+    vf min = f_zero(), max = f_zero();
+    if (rule.method == PQ_MIN_MAX) range_of(f->size, b->x, &min, &max);
+    const vf extreme = rule.method == PQ_FULL_RANGE ? extreme_of(f->size, b->x) : b->largest;
+    const vf scale = direct_scale(f, rule, extreme, min, max), multiplier = inverse(scale);
     b->scale = to_half(scale);
     b->offset = to_half(min);
-    EACH(i, f->size) b->codes[i] = i_truncate(f_add(f_mul(f_sub(b->x[i], min), multiplier), f_set(0.5f)));
+    for (int i = 0; i < f->size; i++) b->codes[i] = direct_code(f, rule.method, b->x[i], multiplier, min);
 }
 
 INLINE void by_exponent(const pq_layout *f, batch *b) {
@@ -77,8 +57,14 @@ INLINE vf error_of(const pq_layout *f, vi scale, const vi *codes, const vf *x, c
     return line_error(f->size, false, f_from_half(scale), f_zero(), x, w, l);
 }
 
-// tie_break and best_of_two. The batch holds the symmetric rule's result, and `full` is full range's.
-NOINLINE void one_of_two(const pq_layout *f, const pq_rule *rule, batch *b, vi full_scale, const vi *full) {
+// tie_break and best_of_two.
+NOINLINE void one_of_two(const pq_layout *f, const pq_rule *rule, batch *b) {
+    vi full[MAX_PLAIN_BLOCK];
+    by_direct_rule(f, (direct_rule){PQ_FULL_RANGE, (float)abs(far_end(f))}, b);
+    memcpy(full, b->codes, f->size * sizeof(vi));
+    const vi full_scale = b->scale;
+    by_direct_rule(f, (direct_rule){PQ_SYMMETRIC, 0}, b);
+
     const bool prefers_full = rule->method == PQ_TIE_BREAK || f->rule != BY_SYMMETRIC;
     vm other;
     if (rule->method == PQ_TIE_BREAK) {
@@ -115,7 +101,7 @@ NOINLINE void try_scale(fit *s, vf scale, vf offset, bool is_first) {
     sum_codes(s->base, s->n, s->low, s->high, inverse(scale), offset, s->x, s->w, s->l);
     const vf error = line_error(s->n, s->absolute, scale, offset, s->x, s->w, s->l);
     const vm better = f_less(error, s->least);
-    s->least = is_first ? error : f_select(better, error, s->least);
+    s->least = is_first ? f_select(f_is_finite(error), error, f_zero()) : f_select(better, error, s->least);
     s->scale = is_first ? scale : f_select(better, scale, s->scale);
     s->offset = is_first ? offset : f_select(better, offset, s->offset);
 }

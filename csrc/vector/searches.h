@@ -115,7 +115,8 @@ INLINE void round_and_refine(int ways, int n, int low, int high, const vf *multi
         }
     }
     unsigned changed = 1;
-    ROLLED for (int pass = 0; pass < REFINE_PASSES && changed; pass++) {
+    ROLLED for (int pass = 0; pass < REFINE_PASSES; pass++) {
+        if (!changed) break;
         changed = 0;
         ROLLED for (int i = 0; i < n; i++) {
             EACH(g, ways) {

@@ -9,6 +9,7 @@
 #include "convert.h"
 #include "dot.h"
 #include "peak.h"
+#include "matvec.h"
 #include "quantize.h"
 #include "tiles.h"
 
@@ -40,15 +41,19 @@ enum { packed_is_expanded = false, expanded_is_expanded = true };
     static double KERNEL(dot, name)(const uint8_t *a, const uint8_t *b, size_t columns) {                    \
         return dot_int8(LAYOUT(name), LAYOUT(q8_0), a, b, columns);                                          \
     }                                                                                                        \
-    static void KERNEL(expand, name)(const uint8_t *words, const uint8_t *scales, size_t columns,            \
-                                     uint8_t *out) {                                                         \
-        expand(LAYOUT(name), words, scales, columns, out);                                                   \
+    static void KERNEL(matvec, name)(const uint8_t *w, size_t rows, size_t columns, const uint8_t *end,      \
+                                     const uint8_t *x, const float *bias, float *y) {                        \
+        matvec(LAYOUT(name), w, rows, columns, end, x, bias, y);                                             \
+    }                                                                                                        \
+    static void KERNEL(expand, name)(const uint8_t *panel, size_t columns, uint8_t *out) {                   \
+        expand(LAYOUT(name), panel, columns, out);                                                           \
     }                                                                                                        \
     INT8_SHAPES(DEFINE_TILE, name)                                                                           \
     static const pq_product KERNEL(int8_product, name) = {                                                   \
         KERNEL(expand, name), EXPAND_CHUNK, EXPAND_FROM, {INT8_SHAPES(TILE_ROW, name)}};
 
-#define INT8_SLOTS(name) .dot_q8_0 = KERNEL(dot, name), .int8_product = &KERNEL(int8_product, name)
+#define INT8_SLOTS(name)                                                                                     \
+    .dot_q8_0 = KERNEL(dot, name), .matvec = KERNEL(matvec, name), .int8_product = &KERNEL(int8_product, name)
 
 BUILT_FORMATS(DEFINE_INT8)
 
@@ -80,9 +85,8 @@ FLOAT_SHAPES(DEFINE_FLOAT_TILE)
         if (suits_int8(LAYOUT(name))) return dot_int8(LAYOUT(name), LAYOUT(name), a, b, columns);            \
         return dot_decoded(LAYOUT(name), a, b, columns, KERNEL(dequantize, name), KERNEL(dot_float, name));  \
     }                                                                                                        \
-    static void KERNEL(pack, name)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel,        \
-                                   const uint8_t *next) {                                                    \
-        pack(LAYOUT(name), rows, stride, blocks, panel, next);                                               \
+    static void KERNEL(pack, name)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel) {      \
+        pack(LAYOUT(name), rows, stride, blocks, panel);                                                     \
     }                                                                                                        \
     static void KERNEL(unpack, name)(const uint8_t *panel, size_t blocks, uint8_t *rows, size_t stride) {    \
         unpack(LAYOUT(name), panel, blocks, rows, stride);                                                   \

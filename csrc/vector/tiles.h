@@ -1,25 +1,22 @@
 // The tiles of a matrix product. A lane is a row of weights and activations are broadcast, so that no sum
 // ever crosses lanes.
 #pragma once
+#include "activations.h"
 #include "panel.h"
 
-enum { MAX_TILE_TOKENS = 12, TILE_AHEAD = 1024 };
+enum { MAX_TILE_TOKENS = 12 };
+typedef vf totals[MAX_TILE_PANELS][MAX_TILE_TOKENS];
 
-typedef struct {
-    int panels, tokens;
-    vf y[MAX_TILE_PANELS][MAX_TILE_TOKENS];
-} totals;
-
-INLINE void start_totals(totals *sum, const pq_tile *tile, int panels, int tokens) {
-    sum->panels = panels;
-    sum->tokens = tokens;
+INLINE void start_totals(totals y, const pq_tile *tile, int panels, int tokens) {
     EACH(t, tokens)
-        EACH(p, panels) sum->y[p][t] = f_load(tile->start + t * tile->start_stride + p * LANES);
+        EACH(p, panels) y[p][t] = f_load(tile->start + t * tile->start_stride + p * tile->y_step);
 }
 
-INLINE void store_totals(const totals *sum, const pq_tile *tile) {
-    EACH(t, sum->tokens)
-        EACH(p, sum->panels) f_store(tile->y + t * tile->y_stride + p * LANES, sum->y[p][t]);
+INLINE void store_totals(totals y, const pq_tile *tile, int panels, int tokens) {
+    float *const out = tile->y;
+    const size_t stride = tile->y_stride, step = tile->y_step;
+    EACH(t, tokens)
+        EACH(p, panels) f_store(out + t * stride + p * step, y[p][t]);
 }
 
 // One span of one panel: where its codes are, packed or expanded, and its scales.
@@ -28,9 +25,10 @@ typedef struct {
     const void *scale, *offset;
 } span_view;
 
-INLINE void add_span(const pq_layout *f, totals *sum, const span_view *w, bool expanded, int slice,
+// `at` has no length if the codes are expanded.
+INLINE void add_span(const pq_layout *f, totals y, int panels, int tokens, const span_view *w, stretch at,
                      int column, const uint8_t *x, size_t x_stride) {
-    const int panels = sum->panels, tokens = sum->tokens, span = span_of(f);
+    const int span = span_of(f);
     sums s[MAX_TILE_PANELS][MAX_TILE_TOKENS];
     EACH(t, tokens) {
         const vi start = i_set(has_offset(f) || !bias_of(f) ? 0 : read_u32(x + t * x_stride + span + 4));
@@ -43,54 +41,49 @@ INLINE void add_span(const pq_layout *f, totals *sum, const span_view *w, bool e
             const int i = 4 * quad + word;
             vi codes[MAX_TILE_PANELS];
             EACH(p, panels)
-                codes[p] = expanded ? i_load(w[p].codes + i * VECTOR_BYTES)
-                                    : panel_codes(f, w[p].codes, slice, column + 4 * i);
+                codes[p] = at.length ? panel_codes(f, w[p].codes, at, column + 4 * i)
+                                     : i_load(w[p].codes + i * VECTOR_BYTES);
             EACH(t, tokens)
                 EACH(p, panels) s[p][t] = sums_add_word(s[p][t], codes[p], words[t], word, i, reach_of(f));
         }
     }
     EACH(t, tokens) {
-        const uint8_t *record = x + t * x_stride;
+        const vf x_scale = f_set(read_f32(x + t * x_stride + span)),
+                 x_sum = f_set(read_f32(x + t * x_stride + span + 4));
         EACH(p, panels) {
-            const vf whole = f_from_int(sums_total(s[p][t])), x_scale = f_set(read_f32(record + span));
-            // mxfp4's scale may be too large to go first, and the others' product too small.
-            sum->y[p][t] = f->rule == BY_EXPONENT
-                               ? f_fma(whole, f_mul(f_load(w[p].scale), x_scale), sum->y[p][t])
-                               : f_fma(f_mul(whole, f_load(w[p].scale)), x_scale, sum->y[p][t]);
-            if (has_offset(f))
-                sum->y[p][t] = f_fma(f_load(w[p].offset), f_set(read_f32(record + span + 4)), sum->y[p][t]);
+            const vf offset = has_offset(f) ? f_load(w[p].offset) : f_zero();
+            y[p][t] = add_scaled(f, y[p][t], sums_total(s[p][t]), f_load(w[p].scale), offset, x_scale, x_sum);
         }
     }
 }
 
 // Unpacks in registers as it goes: the matvec loop, and the tile for a few tokens.
 INLINE void packed_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
-    const uint8_t *block = tile->w.words, *loose = tile->w.scales, *x = tile->x;
-    const size_t stride = tile->w.stride, x_stride = tile->x_stride;
-    totals sum;
-    start_totals(&sum, tile, panels, tokens);
-    for (size_t left = tile->columns / f->size; left;
-         left--, block += panel_block_bytes(f), loose += panel_scale_bytes(f)) {
+    const uint8_t *block = tile->w, *x = tile->x;
+    const size_t stride = tile->w_stride, x_stride = tile->x_stride;
+    // A longer stretch saves shifts, which is worth its code only where they are most of the work.
+    const int span = span_of(f), length = stretch_length(f, tokens == 1 && panels > 1 ? 4 * SLICE : SLICE);
+    totals y;
+    start_totals(y, tile, panels, tokens);
+    for (size_t left = tile->columns / f->size; left; left--, block += panel_block_bytes(f)) {
         group_scales scales[MAX_TILE_PANELS];
-        EACH(p, panels) {
-            panel_scales(f, block + p * stride, loose + p * stride, &scales[p]);
-            if (loose_bytes(f) && panels > 1) prefetch(loose + p * stride + 256);
-        }
-        ROLLED for (int slice = 0; slice < slices_of(f); slice++) {
-            const int share = (panel_block_bytes(f) + slices_of(f) - 1) / slices_of(f);
-            if (panels > 1)
-                EACH(p, panels) prefetch_bytes(block + p * stride + TILE_AHEAD + slice * share, share);
-            EACH(span, spans_per_slice(f)) {
-                const int group = group_of(f, slice, span);
+        EACH(p, panels) panel_scales(f, block + p * stride, &scales[p]);
+        ROLLED for (stretch at = {0, length}; at.start < f->size; at.start += length) {
+            EACH(s, length / span) {
+                const int group = group_at(f, at, s * span);
                 span_view w[MAX_TILE_PANELS];
-                EACH(p, panels)
+                EACH(p, panels) {
                     w[p] = (span_view){block + p * stride, &scales[p].scale[group], &scales[p].offset[group]};
-                add_span(f, &sum, w, false, slice, span * span_of(f), x, x_stride);
+                    if (s * span % SLICE == 0)
+                        prefetch_stretch(f, w[p].codes,
+                                         (stretch){at.start + s * span, stretch_length(f, SLICE)}, panels);
+                }
+                add_span(f, y, panels, tokens, w, at, s * span, x, x_stride);
                 x += record_bytes(f);
             }
         }
     }
-    store_totals(&sum, tile);
+    store_totals(y, tile, panels, tokens);
 }
 
 INLINE span_view expanded_span(const pq_layout *f, const uint8_t *p) {
@@ -98,27 +91,27 @@ INLINE span_view expanded_span(const pq_layout *f, const uint8_t *p) {
 }
 
 INLINE void expanded_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
-    const uint8_t *span = tile->w.words, *x = tile->x;
-    const size_t stride = tile->w.stride, x_stride = tile->x_stride;
-    totals sum;
-    start_totals(&sum, tile, panels, tokens);
+    const uint8_t *span = tile->w, *x = tile->x;
+    const size_t stride = tile->w_stride, x_stride = tile->x_stride;
+    totals y;
+    start_totals(y, tile, panels, tokens);
     for (size_t left = tile->columns / span_of(f); left;
          left--, span += expanded_bytes(f), x += record_bytes(f)) {
         span_view w[MAX_TILE_PANELS];
         EACH(p, panels) w[p] = expanded_span(f, span + p * stride);
-        add_span(f, &sum, w, true, 0, 0, x, x_stride);
+        add_span(f, y, panels, tokens, w, (stretch){0, 0}, 0, x, x_stride);
     }
-    store_totals(&sum, tile);
+    store_totals(y, tile, panels, tokens);
 }
 
 // Float activations. It reads expanded panels, so one copy serves every format.
 INLINE void float_tile(const pq_tile *tile, int panels, int tokens) {
     const pq_layout *f = tile->f;
-    const uint8_t *span = tile->w.words, *x = tile->x;
-    const size_t stride = tile->w.stride, x_stride = tile->x_stride;
+    const uint8_t *span = tile->w, *x = tile->x;
+    const size_t stride = tile->w_stride, x_stride = tile->x_stride;
     const vi bias = b_set(bias_of(f));
-    totals sum;
-    start_totals(&sum, tile, panels, tokens);
+    totals y;
+    start_totals(y, tile, panels, tokens);
     for (size_t left = tile->columns / span_of(f); left; left--, span += expanded_bytes(f)) {
         vf scale[MAX_TILE_PANELS], offset[MAX_TILE_PANELS];
         EACH(p, panels) {
@@ -137,10 +130,10 @@ INLINE void float_tile(const pq_tile *tile, int panels, int tokens) {
                 }
                 EACH(t, tokens) {
                     const vf value = f_set(read_f32(x + t * x_stride + k * sizeof(float)));
-                    EACH(p, panels) sum.y[p][t] = f_fma(w[p], value, sum.y[p][t]);
+                    EACH(p, panels) y[p][t] = f_fma(w[p], value, y[p][t]);
                 }
             }
         }
     }
-    store_totals(&sum, tile);
+    store_totals(y, tile, panels, tokens);
 }

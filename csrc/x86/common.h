@@ -38,11 +38,8 @@ INLINE vi b_sub(vi a, vi b) { return MM(sub_epi8)(a, b); }
 INLINE vi b_min(vi a, vi b) { return MM(min_epu8)(a, b); }
 INLINE vi b_shuffle(vi table, vi index) { return MM(shuffle_epi8)(table, index); }
 
-// a0 a1 a2 a3 b0 b1 b2 b3 c0 .. d3  ->  a0 b0 c0 d0 a1 b1 c1 d1 .. d3, in each quad
-INLINE vi b_pack(vi a, vi b, vi c, vi d) {
-    int order[LANES];
-    EACH(i, LANES) order[i] = 0x0c080400 + 0x01010101 * (i % 4);
-    return b_shuffle(MM(packus_epi16)(MM(packs_epi32)(a, b), MM(packs_epi32)(c, d)), i_of(order));
+INLINE vi b_narrow(vi a, vi b, vi c, vi d) {
+    return MM(packus_epi16)(MM(packs_epi32)(a, b), MM(packs_epi32)(c, d));
 }
 
 #if LANES < 16
@@ -74,11 +71,27 @@ INLINE vi q_add_pairs(vi a, vi b, int largest) {
     return i_add(f_bits(MM(shuffle_ps)(x, y, 0x88)), f_bits(MM(shuffle_ps)(x, y, 0xdd)));
 }
 
+// Joins 16-bit numbers in integer registers, which leaves the vector units to the products. Those loads also
+// run ahead of the vector ones, and so fetch their cache lines early.
+INLINE __m128i gather_four(const uint8_t *p, const int at[4]) {
+    if (at[0] == at[3]) return _mm_set1_epi16((short)read_u16(p + at[0]));
+    uint64_t joined = 0;
+    EACH(i, 4) joined |= (uint64_t)read_u16(p + at[i]) << 16 * i;
+    OPAQUE(joined, "r");
+    return _mm_cvtsi64_si128((long long)joined);
+}
+INLINE __m128i gather_eight(const uint8_t *p, const int at[8]) {
+    return at[0] == at[7] ? gather_four(p, at)
+                          : _mm_unpacklo_epi64(gather_four(p, at), gather_four(p, at + 4));
+}
+
 INLINE void prefetch(const void *p) { _mm_prefetch((const char *)p, _MM_HINT_T0); }
 
 // Broadcasting from memory costs x86 no more than a load, so four words are just their address.
 typedef const uint8_t *four_words;
 INLINE four_words load_four_words(const uint8_t *p) { return p; }
+
+enum { SIGNED_CODES = 0 };
 
 #ifdef DPBUSD
 // vpdpbusd multiplies unsigned by signed bytes and sums in 32 bits, so wide codes get 128 added.
@@ -97,9 +110,7 @@ enum { WIDE_BIAS = 0 };
 
 // Left alone, compilers regroup a long sum so that all its terms are alive at once, and spill them.
 INLINE vi in_order(vi v) {
-#ifdef __GNUC__
-    __asm__("" : "+x"(v));
-#endif
+    OPAQUE(v, "x");
     return v;
 }
 

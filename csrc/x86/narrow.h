@@ -12,11 +12,7 @@ INLINE float sum_of_four(__m128 v) {
     return _mm_cvtss_f32(_mm_add_ss(v, _mm_movehdup_ps(v)));
 }
 
-// Joins four numbers at a time in an integer register, which leaves the vector units to the products.
 INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
     (void)limit;
-    if (at[0] == at[LANES - 1]) return _mm_set1_epi16((short)read_u16(p + at[0]));
-    uint64_t joined[2] = {0, 0};
-    EACH(i, LANES) joined[i / 4] |= (uint64_t)read_u16(p + at[i]) << 16 * (i % 4);
-    return _mm_set_epi64x((long long)joined[1], (long long)joined[0]);
+    return LANES == 4 ? gather_four(p, at) : gather_eight(p, at);
 }

@@ -62,35 +62,10 @@ INLINE int window_for(int at, int unit, int limit) {
     return at + 64 <= limit ? at : at - (at + 64 - limit + unit - 1) / unit * unit;
 }
 
-// Masked loads lay the numbers side by side in one register, each in the word where its own load put it, and
-// one permute sorts them. With blocks of an odd number of words, such as 9 or 17, no two want the same word.
 INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
-    vi merged = i_set(0), sorted = i_set(0);
-    int order[LANES] = {0};
-    unsigned taken = 0, waiting = 0, done = 0;
-    EACH(first, LANES) {
-        if (done >> first & 1) continue;
-        const int start = window_for(at[first], 2, limit);
-        unsigned words = 0, lanes = 0;
-        EACH(i, LANES) {
-            const int distance = at[i] - start;
-            if (done >> i & 1 || distance < 0 || distance >= 64 || distance % 2) continue;
-            words |= 1u << distance / 2;
-            lanes |= 1u << i;
-            order[i / 2] |= distance / 2 << 16 * (i % 2);
-        }
-        if (taken & words) {
-            sorted = _mm512_mask_permutexvar_epi16(sorted, waiting, i_of(order), merged);
-            taken = waiting = 0;
-        }
-        merged = taken ? _mm512_mask_loadu_epi16(merged, words, p + start) : i_load(p + start);
-        taken |= words;
-        waiting |= lanes;
-        done |= lanes;
-    }
-    sorted = waiting == done ? _mm512_permutexvar_epi16(i_of(order), merged)
-                             : _mm512_mask_permutexvar_epi16(sorted, waiting, i_of(order), merged);
-    return _mm512_castsi512_si256(sorted);
+    (void)limit;
+    const __m128i low = gather_eight(p, at), high = gather_eight(p, at + 8);
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1);
 }
 
 INLINE vi four_quads(const uint8_t *a, const uint8_t *b, const uint8_t *c, const uint8_t *d) {

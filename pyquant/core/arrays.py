@@ -24,6 +24,7 @@ DTYPE_IDS: dict[np.dtype[Any], int] = {
 _KINDS = "float32, float16, bfloat16 or float64"
 
 BYTE_ARRAY = ffi.typeof("char[]")
+_INTEGER = ffi.typeof("uintptr_t")
 from_buffer = ffi.from_buffer
 
 
@@ -74,12 +75,30 @@ def as_floats(x: object, what: str) -> Array:
 
 def contiguous(x: Array) -> Array:
     """`x` in C order and this machine's byte order; itself if it already is."""
-    return np.asarray(x, x.dtype if x.dtype.isnative else x.dtype.newbyteorder("="), order="C")
+    dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder("=")
+    if x.size < 1 << 16 or x.size < 64 * x.shape[-1] or abs(x.strides[-1]) < 256:
+        return np.asarray(x, dtype, order="C")
+    # Transposed. NumPy would fetch a cache line for every value; in strips, each line is used up.
+    copy = empty(x.shape, dtype)
+    for start in range(0, x.shape[-1], 16):
+        copy[..., start : start + 16] = x[..., start : start + 16]
+    return copy
 
 
 def address(x: Array) -> Any:
     """A byte pointer to a contiguous array, which keeps the array alive."""
-    return from_buffer(BYTE_ARRAY, x if x.dtype.kind != "V" else x.view(np.uint16))
+    return from_buffer(BYTE_ARRAY, x)
+
+
+def read_floats(x: Any, what: str) -> tuple[Array, int, Any]:
+    """`x` as a contiguous float array, with the C name of its type and a pointer to it."""
+    if type(x) is np.ndarray:
+        try:
+            return x, DTYPE_IDS[x.dtype], from_buffer(BYTE_ARRAY, x)
+        except (KeyError, ValueError):  # another type, or not contiguous
+            pass
+    x = contiguous(as_floats(x, what))
+    return x, dtype_id(x.dtype, what), address(x)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -88,7 +107,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     if size < 32768:
         return np.empty(shape, dtype)
     memory = np.empty(size + 64, UINT8)
-    return np.ndarray(shape, dtype, memory, -int(ffi.cast("uintptr_t", from_buffer(BYTE_ARRAY, memory))) % 64)
+    return np.ndarray(shape, dtype, memory, -int(ffi.cast(_INTEGER, address(memory))) % 64)
 
 
 def check_out(out: object, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Array | None) -> Array:

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from .._native import ffi, lib
 from .arrays import (
-    DTYPE_IDS,
+    BYTE_ARRAY,
     FLOAT32,
     UINT8,
     Array,
@@ -19,6 +19,8 @@ from .arrays import (
     dtype_id,
     empty,
     float_dtype,
+    from_buffer,
+    read_floats,
 )
 from .methods import find_rule, prepare_importance
 from .packing import unpack
@@ -53,23 +55,22 @@ def quantize(
     spec = find_format(format)
     isa_id = find_isa(isa)
     rule = find_rule(spec.name, method, importance is not None, divisor, threshold)
-    if type(x) is not np.ndarray or x.dtype not in DTYPE_IDS:
-        x = as_floats(x, "x")
-    shape = x.shape
-    data = empty(spec.data_shape(shape), UINT8) if out is None else _check_target(out, spec, x)
+    source, kind, pointer = read_floats(x, "x")
+    shape, size = source.shape, source.size
+    data = (
+        empty(spec.data_shape(shape), UINT8) if out is None else _check_target(out, spec, as_floats(x, "x"))
+    )
     if hessian is not None:
         from .feedback import quantize_with_feedback  # built on this function
 
         options = {"method": method, "divisor": divisor, "threshold": threshold}
-        quantize_with_feedback(x, spec, hessian, importance, options, data, isa, threads)
+        quantize_with_feedback(source, spec, hessian, importance, options, data, isa, threads)
         return wrap(data, spec, shape)
-    work = x.size * rule.cost * (SCALAR_SLOWDOWN if isa_id == SCALAR else 1)
-    count = thread_count(threads, work)
-    source = contiguous(x)
-    pointer, kind, target = address(source), dtype_id(source.dtype, "x"), address(data)
+    work = size * rule.cost * (SCALAR_SLOWDOWN if isa_id == SCALAR else 1)
+    count, target = thread_count(threads, work), from_buffer(BYTE_ARRAY, data)
 
     if importance is None and work < BETWEEN_SIGNALS:
-        bad = lib.pq_quantize(isa_id, spec.id, rule.c, pointer, kind, 1, x.size, target, count)
+        bad = lib.pq_quantize(isa_id, spec.id, rule.c, pointer, kind, 1, size, target, count)
         if bad >= 0:
             _refuse(source, spec, bad)
         return wrap(data, spec, shape)
@@ -78,8 +79,8 @@ def quantize(
     experts = [None] if importance is None else prepare_importance(importance, spec, shape)
     columns = spec.block_size if importance is None else shape[-1]
     blocks = columns // spec.block_size
-    for expert, weights in enumerate(experts if x.size else ()):
-        rows = x.size // columns // len(experts)
+    for expert, weights in enumerate(experts if size else ()):
+        rows = size // columns // len(experts)
         kept = ffi.NULL if weights is None else ffi.from_buffer("float[]", weights)
         c_rule = ffi.new("pq_rule *", (rule.c.method, rule.c.parameter, kept))
         for first, length in spells(rows, work / len(experts) / count, 16 * count):
@@ -129,7 +130,9 @@ def dequantize(
     if type(q) is not QTensor:
         q = unpack(check_weights(q, "q"))
     isa_id, spec = find_isa(isa), q._spec
-    wanted = getattr(out, "dtype", FLOAT32) if dtype is None else float_dtype(dtype)
+    wanted = (
+        float_dtype(dtype) if dtype is not None else out.dtype if isinstance(out, np.ndarray) else FLOAT32
+    )
     kind = dtype_id(wanted, "dtype" if out is None else "out")
     out = empty(q._shape, wanted) if out is None else check_out(out, q._shape, wanted, q._bytes)
     work = out.size * _DECODE_NS * (SCALAR_SLOWDOWN if isa_id == SCALAR else 1)

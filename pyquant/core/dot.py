@@ -3,11 +3,12 @@
 from typing import Any, Protocol
 
 import numpy as np
+from numpy import nan, ndarray
 
 from .._native import lib
 from .arrays import BYTE_ARRAY, FLOAT32, as_floats, from_buffer
 from .codec import convert
-from .registry import FORMATS, Format, find_isa
+from .registry import FORMATS, ISA_IDS, Format, find_isa
 from .tensor import QTensor, as_bytes, wrap
 
 _Q8_0 = FORMATS["q8_0"]
@@ -70,6 +71,19 @@ def _checked_dot(a: Any, b: Any, spec: Format | None, isa: str | None) -> float:
 
 def _dot_for(spec: Format | None) -> Dot:
     def dot(a: Any, b: Any, *, isa: str | None = None) -> Any:
+        # The checks cost more than the sum, so the usual calls skip them. Anything amiss ends up below.
+        if type(a) is QTensor and (a._spec is spec or spec is None):
+            try:
+                if type(b) is QTensor:
+                    result = _dot(ISA_IDS[isa], a._matrix or a._describe(), b._matrix or b._describe())
+                elif type(b) is ndarray and b.dtype is FLOAT32 and b.shape == a._shape:
+                    result = _dot_float(ISA_IDS[isa], a._matrix or a._describe(), from_buffer(BYTE_ARRAY, b))
+                else:
+                    result = nan
+                if result == result:
+                    return result
+            except (KeyError, TypeError, ValueError):
+                pass
         return _checked_dot(a, b, spec, isa)
 
     dot.__name__ = dot.__qualname__ = f"vec_dot_{spec.name}" if spec else "vec_dot"

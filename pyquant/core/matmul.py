@@ -1,26 +1,26 @@
 """Matrix products with quantized weights."""
 
-import numbers
+import math
 from typing import Any
 
 import numpy as np
 
 from .._native import ffi, lib
 from .arrays import (
-    DTYPE_IDS,
+    BYTE_ARRAY,
     FLOAT32,
     Array,
     Floats,
-    address,
     as_floats,
     check_out,
-    contiguous,
-    dtype_id,
     empty,
+    from_buffer,
+    read_floats,
 )
 from .codec import convert
+from .methods import number
 from .packing import unpack
-from .registry import SCALAR, find_isa
+from .registry import PACK_LANES, SCALAR, find_isa
 from .tensor import Quantized, check_weights
 from .threads import BETWEEN_SIGNALS, spells, thread_count
 
@@ -30,18 +30,31 @@ _TOKEN_NS = {lib.PQ_INT8_PER_BLOCK: 0.003, lib.PQ_INT8_STATIC: 0.003, lib.PQ_KEE
 _SCALAR_NS = 4
 
 
+_PER_BLOCK, _KEEP_FLOAT, _linear = lib.PQ_INT8_PER_BLOCK, lib.PQ_KEEP_FLOAT, lib.pq_linear
+
+
 def _rounding(activations: str, activation_scale: float | None) -> tuple[int, float]:
     if activations not in ("int8", "float32"):
         raise ValueError(f"activations must be 'int8' or 'float32', not {activations!r}")
     if activation_scale is None:
-        return lib.PQ_INT8_PER_BLOCK if activations == "int8" else lib.PQ_KEEP_FLOAT, 0
+        return _PER_BLOCK if activations == "int8" else _KEEP_FLOAT, 0.0
     if activations != "int8":
         raise ValueError("activation_scale rounds to int8, so it cannot go with activations='float32'")
-    if not isinstance(activation_scale, numbers.Real):
-        raise TypeError(f"activation_scale must be a number, not {type(activation_scale).__name__}")
-    if not 1e-30 <= activation_scale <= 1e30:
-        raise ValueError(f"activation_scale must be from 1e-30 to 1e30, not {activation_scale}")
-    return lib.PQ_INT8_STATIC, float(activation_scale)
+    return lib.PQ_INT8_STATIC, number("activation_scale", activation_scale, 1e-30, 1e30)
+
+
+def _shape_fault(x: Array, w: Quantized) -> str:
+    if w.ndim > 2:
+        return f"w must be a matrix, not shape {w.shape}; take one expert, as w[i]"
+    return f"the last axis of x, shape {x.shape}, must match that of w, shape {w.shape}"
+
+
+def _float32_bias(bias: Any, shape: tuple[int, ...], isa: str | None) -> Array:
+    if type(bias) is not np.ndarray or bias.dtype is not FLOAT32 or not bias.flags.c_contiguous:
+        bias = convert(as_floats(bias, "bias"), FLOAT32, isa=isa)
+    if bias.shape != shape:
+        raise ValueError(f"bias must have shape {shape}, one per row of w, not {bias.shape}")
+    return np.asarray(bias)
 
 
 def linear(
@@ -60,46 +73,52 @@ def linear(
     Activations are rounded to int8 with a scale per 32 of them, or as `round(x * activation_scale)` clipped
     to 127. `activations="float32"` keeps them as they are.
     """
+    # A small layer takes about a microsecond in C, so the usual case calls few Python functions.
     isa_id = find_isa(isa)
-    rounding, scale = _rounding(activations, activation_scale)
-    w = check_weights(w, "w")
-    if w._lanes and w._lanes != lib.pq_pack_lanes(isa_id):
+    is_usual = activations == "int8" and activation_scale is None
+    rounding, scale = (_PER_BLOCK, 0.0) if is_usual else _rounding(activations, activation_scale)
+    if not isinstance(w, Quantized):
+        check_weights(w, "w")
+    if w._lanes and w._lanes != PACK_LANES[isa_id]:
         w = unpack(w)
-    if type(x) is not np.ndarray or x.dtype not in DTYPE_IDS:
-        x = as_floats(x, "x")
-    if len(w._shape) > 2:
-        raise ValueError(f"w must be a matrix, not shape {w._shape}; take one expert, as w[i]")
-    outputs, columns = w._shape[:-1], w._shape[-1]
-    if not x.shape or x.shape[-1] != columns:
-        raise ValueError(f"the last axis of x, shape {x.shape}, must match that of w, shape {w._shape}")
+    source, kind, pointer = read_floats(x, "x")
+    x_shape, w_shape = source.shape, w._shape
+    columns, outputs = w_shape[-1], w_shape[:-1]
+    if not x_shape or x_shape[-1] != columns or len(outputs) > 1:
+        raise ValueError(_shape_fault(source, w))
+    start = ffi.NULL
     if bias is not None:
-        bias = convert(as_floats(bias, "bias"), FLOAT32, isa=isa)
-        if bias.shape != outputs:
-            raise ValueError(f"bias must have shape {outputs}, one per row of w, not {bias.shape}")
-    shape = x.shape[:-1] + outputs
-    y = empty(shape, FLOAT32) if out is None else check_out(out, shape, FLOAT32, x, w._bytes, bias)
+        bias = _float32_bias(bias, outputs, isa)
+        start = from_buffer(BYTE_ARRAY, bias)
+    shape = x_shape[:-1] + outputs
+    rows, tokens = (
+        outputs[0] if outputs else 1,
+        source.size // columns if columns else math.prod(x_shape[:-1]),
+    )
+    if out is not None:
+        y = check_out(out, shape, FLOAT32, as_floats(x, "x"), w._bytes, bias)
+    else:
+        y = np.empty(shape, FLOAT32) if tokens < 16 else empty(shape, FLOAT32)
 
-    rows = outputs[0] if outputs else 1
-    tokens = y.size // rows if rows else 0
-    token_ns = _SCALAR_NS if isa_id == SCALAR else _TOKEN_NS[rounding]
-    work = rows * columns * (_READ_NS + tokens * token_ns)
+    work = rows * columns * (_READ_NS + tokens * (_SCALAR_NS if isa_id == SCALAR else _TOKEN_NS[rounding]))
     count = thread_count(threads, work)
-    x = contiguous(x)
-    matrix, source, kind, target = w._matrix or w._describe(), address(x), dtype_id(x.dtype, "x"), address(y)
-    start = ffi.NULL if bias is None else address(bias)
-    # A token's result does not depend on its neighbours, so the cuts change no bits.
-    for first, length in ((0, tokens),) if work < BETWEEN_SIGNALS else spells(tokens, work / count, 12):
-        x_at = source + first * columns * x.itemsize if first else source
-        y_at = target + first * rows * 4 if first else target
-        if not lib.pq_linear(isa_id, matrix, x_at, kind, length, rounding, scale, start, y_at, count):
-            raise MemoryError("no memory for the rounded activations")
+    matrix, target = w._matrix or w._describe(), from_buffer(BYTE_ARRAY, y)
+    if work < BETWEEN_SIGNALS:
+        done = _linear(isa_id, matrix, pointer, kind, tokens, rounding, scale, start, target, count)
+    else:
+        done = True
+        # The cuts must not depend on the threads: a very short run of tokens sums in another order.
+        for first, length in spells(tokens, work, 12):
+            x_at, y_at = pointer + first * columns * source.itemsize, target + first * rows * 4
+            done &= _linear(isa_id, matrix, x_at, kind, length, rounding, scale, start, y_at, count)
+    if not done:
+        raise MemoryError("no memory for the rounded activations")
     return y if shape or out is not None else y[()]
 
 
 def weights_times(w: Quantized, x: Any) -> Floats:
     """`w @ x`, with NumPy's meaning."""
-    if type(x) is not np.ndarray:
-        x = as_floats(x, "x")
+    x = as_floats(x, "x")
     if x.ndim == 1:
         return linear(x, w)
     if x.ndim == 0 or x.shape[-2] != w._shape[-1]:

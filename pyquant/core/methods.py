@@ -2,8 +2,7 @@
 
 import functools
 import math
-import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -24,8 +23,8 @@ METHODS = (
 )
 _IGNORE_ERROR = ("full_range", "symmetric", "tie_break", "min_max")  # so importance has nothing to weight
 
-# The searches' sums stay finite below the first, and hold no information below the second.
-_LARGEST_IMPORTANCE = 1e15
+# Outside this range the searches' sums overflow or vanish, so importance is moved into it.
+_USUAL_IMPORTANCE = 1e-10, 1e10
 _NO_IMPORTANCE = 1e-30
 
 
@@ -50,16 +49,25 @@ def methods(format: FormatLike, *, importance: bool = False) -> list[str]:
     return sorted(names, key=lambda name: not (spec.name == "q2_0" and name == "best_of_two"))
 
 
-def _number(name: str, value: object, low: float, high: float) -> float:
-    if not isinstance(value, numbers.Real):
+def number(name: str, value: object, low: float, high: float) -> float:
+    """An option that is one number: Python's, NumPy's or a tensor of no axes."""
+    if not isinstance(value, SupportsFloat) or getattr(value, "shape", ()):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not low <= float(value) <= high:
         raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value}")
     return float(value)
 
 
-@functools.lru_cache(maxsize=256)
 def find_rule(
+    format: str, method: str | None, importance: bool, divisor: float | None, threshold: float | None
+) -> Rule:
+    try:
+        return _cached_rule(format, method, importance, divisor, threshold)
+    except TypeError:  # an option that cannot be hashed, which deserves a better message
+        return _make_rule(format, method, importance, divisor, threshold)
+
+
+def _make_rule(
     format: str, method: str | None, importance: bool, divisor: float | None, threshold: float | None
 ) -> Rule:
     spec, choices = find_format(format), methods(format, importance=importance)
@@ -78,12 +86,15 @@ def find_rule(
     parameter = 0.0
     if name == "full_range":
         end = 1 << (spec.bits - 1)
-        parameter = end if divisor is None else _number(f"divisor for {format}", divisor, end / 2, end * 2)
+        parameter = end if divisor is None else number(f"divisor for {format}", divisor, end / 2, end * 2)
     elif name == "tie_break":
-        parameter = 64 if threshold is None else _number("threshold", threshold, 1e-30, math.inf)
+        parameter = 64 if threshold is None else number("threshold", threshold, 1e-30, math.inf)
     searches = importance or spec.has_sub_scales or name in ("rmse", "mad", "weighted") or format == "iq4_nl"
     rule = ffi.new("pq_rule *", (getattr(lib, f"PQ_{name.upper()}"), parameter))
     return Rule(name, rule, 3.0 if searches else 0.1)
+
+
+_cached_rule = functools.lru_cache(maxsize=256)(_make_rule)
 
 
 def prepare_importance(importance: object, spec: Format, shape: tuple[int, ...]) -> Floats:
@@ -99,12 +110,14 @@ def prepare_importance(importance: object, spec: Format, shape: tuple[int, ...])
             f"importance for weights of shape {shape} must have shape {wanted}, not {given.shape}"
         )
     values = given.astype(np.float64)
-    wrong = ~((values >= 0) & (values <= _LARGEST_IMPORTANCE))
+    wrong = ~((values >= 0) & np.isfinite(values))
     if wrong.any():
         where = tuple(np.argwhere(wrong)[0].tolist())
-        raise ValueError(
-            f"importance{list(where)} is {values[where]}; each must be from 0 to {_LARGEST_IMPORTANCE:g}"
-        )
-    groups = values.astype(np.float32, order="C").reshape(-1, spec.group_size)
+        raise ValueError(f"importance{list(where)} is {values[where]}; each must be finite and not negative")
+    rows = values.reshape(-1, max(columns, 1))
+    largest = rows.max(axis=1, keepdims=True)
+    is_usual = (largest > _USUAL_IMPORTANCE[0]) & (largest < _USUAL_IMPORTANCE[1])
+    rows = np.ldexp(rows, np.where(is_usual, 0, -np.frexp(largest)[1]))  # a power of two changes no choice
+    groups = rows.astype(np.float32, order="C").reshape(-1, spec.group_size)
     groups[groups.max(axis=1) < _NO_IMPORTANCE] = 1
-    return groups.reshape(-1, max(columns, 1))
+    return groups.reshape(rows.shape)

@@ -2,7 +2,7 @@
 
 from .._native import lib
 from .arrays import UINT8, address, empty
-from .registry import find_isa
+from .registry import PACK_LANES, find_isa
 from .tensor import PackedTensor, QTensor, Quantized, check_weights, wrap
 from .threads import thread_count
 
@@ -18,7 +18,7 @@ def pack(w: QTensor | PackedTensor, *, isa: str | None = None, threads: int | No
     packed._isa = find_isa(isa)
     packed._bytes = empty(plain._bytes.shape, UINT8)
     packed._spec, packed._shape = plain._spec, plain._shape
-    packed._lanes, packed._matrix = lib.pq_pack_lanes(packed._isa), None
+    packed._lanes, packed._matrix = PACK_LANES[packed._isa], None
     count = thread_count(threads, plain.nbytes * _NS_PER_BYTE)
     lib.pq_pack(packed._isa, plain._matrix or plain._describe(), address(packed._bytes), count)
     return packed

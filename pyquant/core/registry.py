@@ -35,7 +35,7 @@ class Format(NamedTuple):
                 f"the last axis of shape {shape} is {shape[-1]}, which is not a multiple of {self.name}'s "
                 f"block size, {self.block_size}; pad it, or use a format whose blocks divide it"
             )
-        return (*shape[:-1], shape[-1] // self.block_size * self.block_bytes)
+        return shape[:-1] + (shape[-1] // self.block_size * self.block_bytes,)  # noqa: RUF005 - quicker
 
 
 def _describe(index: int) -> Format:
@@ -64,12 +64,15 @@ def formats() -> list[str]:
 
 
 def find_format(format: FormatLike) -> Format:
+    if type(format) is str and format in FORMATS:
+        return FORMATS[format]
     name = format.name if isinstance(format, Enum) else format
     if not isinstance(name, str):
         raise TypeError(f"a format is a name such as 'q4_0', not {type(format).__name__}")
-    spec = FORMATS.get(name) or FORMATS.get(name.lower())
+    spec = FORMATS.get(name.lower())
     if spec is None:
-        raise ValueError(f"unknown format {name!r}; choose from {', '.join(FORMATS)}")
+        mix = ", which is a mix for whole files" if name.lower()[:-2] in FORMATS else ""
+        raise ValueError(f"unknown format {name!r}{mix}; choose from {', '.join(FORMATS)}")
     return spec
 
 
@@ -86,22 +89,26 @@ _STATES = {name: lib.pq_isa_status(index) for index, name in enumerate(ALL_ISAS)
 UNAVAILABLE = {name: _WHY_NOT[state] for name, state in _STATES.items() if state != lib.PQ_RUNNABLE}
 _RUNNABLE = {name: index for index, name in enumerate(ALL_ISAS) if name not in UNAVAILABLE}
 
-# `isa=` -> id, for the quick look-up. None is absent if PYQUANT_ISA is wrong, which the first call reports.
+PACK_LANES = {index: lib.pq_pack_lanes(index) for index in _RUNNABLE.values()}
+
+# `isa=` -> id, each value that has been used. A wrong PYQUANT_ISA fails the first call, not the import.
 ISA_IDS: dict[str | None, int] = {}
 
 
 def find_isa(isa: str | None) -> int:
     """The id of the ISA that a call runs on."""
-    if isa is not None and not isinstance(isa, str):
-        raise TypeError(f"isa is a name such as 'scalar', not {type(isa).__name__}")
-    if isa not in ISA_IDS:
-        given = isa if isa is not None else os.environ.get("PYQUANT_ISA") or next(iter(_RUNNABLE))
-        name = given.strip().lower()
-        if name not in _RUNNABLE:
-            source = "PYQUANT_ISA" if isa is None else "isa"
-            reason = UNAVAILABLE.get(name, "no ISA has that name")
-            raise ValueError(f"{source}={given!r} cannot run: {reason}; choose from {', '.join(_RUNNABLE)}")
-        ISA_IDS[isa] = _RUNNABLE[name]
+    try:
+        return ISA_IDS[isa]
+    except (KeyError, TypeError):
+        if isa is not None and not isinstance(isa, str):
+            raise TypeError(f"isa is a name such as 'scalar', not {type(isa).__name__}") from None
+    given = isa if isa is not None else os.environ.get("PYQUANT_ISA") or next(iter(_RUNNABLE))
+    name = given.strip().lower()
+    if name not in _RUNNABLE:
+        source = "PYQUANT_ISA" if isa is None else "isa"
+        reason = UNAVAILABLE.get(name, "no ISA has that name")
+        raise ValueError(f"{source}={given!r} cannot run: {reason}; choose from {', '.join(_RUNNABLE)}")
+    ISA_IDS[isa] = _RUNNABLE[name]
     return ISA_IDS[isa]
 
 

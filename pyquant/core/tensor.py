@@ -20,7 +20,7 @@ _MATRIX = ffi.typeof("pq_matrix *")
 class Quantized:
     """What plain and packed tensors share. Neither is ever decoded behind an operator."""
 
-    __slots__ = ("_bytes", "_lanes", "_matrix", "_pointer", "_shape", "_spec")
+    __slots__ = ("__weakref__", "_bytes", "_lanes", "_matrix", "_pointer", "_shape", "_spec")
     __array_ufunc__ = None
 
     _bytes: Bytes
@@ -73,6 +73,8 @@ class Quantized:
         return np.asarray(codec.dequantize(self), dtype)
 
     def __matmul__(self, x: Any) -> Floats:
+        if type(x) is np.ndarray and x.ndim == 1:
+            return matmul.linear(x, self)
         return matmul.weights_times(self, x)
 
     def __rmatmul__(self, x: Any) -> Floats:
@@ -91,8 +93,20 @@ class Transposed:
         self.T = weights
 
     @property
+    def format(self) -> str:
+        return self.T.format
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self.T.shape[::-1]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return self.T.__array__(dtype, copy).T
+
+    def __matmul__(self, x: Any) -> Floats:
+        if self.T.ndim != 1:
+            raise TypeError("w.T @ x would sum across blocks; quantize the transposed weights")
+        return self.T @ x
 
     def __rmatmul__(self, x: Any) -> Floats:
         return matmul.linear(x, self.T)
@@ -102,7 +116,7 @@ class Transposed:
 
 
 class QTensor(Quantized):
-    """Weights of `shape` in ggml's bytes. `data` is any contiguous buffer, and is not copied."""
+    """Weights of `shape` in ggml's bytes. `data` is any buffer, and is not copied if it is contiguous."""
 
     __slots__ = ()
 
@@ -113,6 +127,12 @@ class QTensor(Quantized):
             raise ValueError(f"shape {shape} has a negative length")
         data_shape = spec.data_shape(shape)
         raw = as_bytes(data, "data")
+        in_rows = isinstance(data, np.ndarray) and data.dtype == UINT8 and data.ndim == len(shape) > 1
+        if in_rows and raw.size == math.prod(data_shape) and data.shape != data_shape:
+            raise ValueError(
+                f"{spec.name} of shape {shape} takes bytes of shape {data_shape}, not {data.shape}. "
+                "GGUF lists the last axis first, so reverse its shapes; to reshape, pass data.ravel()"
+            )
         if raw.size != math.prod(data_shape):
             raise ValueError(
                 f"{spec.name} of shape {shape} takes {math.prod(data_shape)} bytes, not {raw.size}"
@@ -128,7 +148,8 @@ class QTensor(Quantized):
     def __getitem__(self, index: Any) -> QTensor:
         """Whole rows. A run of them is a view; a stepped slice or a list of indices is a copy."""
         parts = index if isinstance(index, tuple) else (index,)
-        axes = sum(np.ndim(p) if getattr(p, "dtype", None) == np.bool_ else 1 for p in parts)
+        arrays = [np.asarray(part) for part in parts if not isinstance(part, int | slice)]
+        axes = len(parts) + sum(array.ndim - 1 for array in arrays if array.dtype == np.bool_ and array.ndim)
         if axes >= len(self._shape) or any(part is Ellipsis or part is None for part in parts):
             raise IndexError("a QTensor is indexed by whole rows; dequantize it to reach into the last axis")
         rows = np.ascontiguousarray(self._bytes[index])
@@ -179,6 +200,8 @@ def as_bytes(data: Any, what: str) -> Bytes:
             raise TypeError(f"{what} must be raw block bytes, not {data.dtype}; pyquant.quantize makes them")
         return np.ascontiguousarray(data).reshape(-1).view(UINT8)
     try:
+        if memoryview(data).format.lstrip("<>=@!") in ("e", "f", "d"):
+            raise TypeError
         return np.frombuffer(data, UINT8)
     except TypeError:
         raise TypeError(f"{what} must be a buffer of block bytes, not {type(data).__name__}") from None

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,9 +52,11 @@ def thread_count(threads: int | None, work: float) -> int:
     """The threads for `work` nanoseconds of work, given the caller's `threads=`."""
     if threads is None:
         return 1 if work < 2 * WORTH_A_THREAD else min(default_threads(), int(work / WORTH_A_THREAD))
-    if operator.index(threads) < 1:
+    if not hasattr(threads, "__index__"):
+        raise TypeError(f"threads must be a whole number or None, not {type(threads).__name__}")
+    if threads < 1:
         raise ValueError(f"threads must be 1 or more, or None for the default, not {threads}")
-    return min(threads, MAX_THREADS)
+    return int(threads) if threads < MAX_THREADS else MAX_THREADS
 
 
 def spells(count: int, work: float, multiple: int = 1) -> Iterator[tuple[int, int]]:
