@@ -57,5 +57,5 @@ def agreement(a: Operand, b: Operand, logits: bool) -> Agreement:
             kl = np.maximum(np.einsum("ij,ij->i", p, gaps) / p.sum(axis=1), 0)
             agrees = (x.argmax(axis=1) == y.argmax(axis=1)) & ~np.isnan(kl)
             largest = float(np.abs(p - q).max())
-        total += Agreement(len(x), int(agrees.sum()), largest, float(kl.mean()), float(kl.max()))
+            total += Agreement(len(x), int(agrees.sum()), largest, float(kl.mean()), float(kl.max()))
     return total
