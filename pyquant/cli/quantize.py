@@ -100,8 +100,9 @@ def run(args: argparse.Namespace) -> int:
     warned: list[str] = []
 
     def warn(message: Warning | str, *_: object, **__: object) -> None:
-        warned.append(str(message))
-        print("Warning:", printable(str(message)), file=sys.stderr)
+        if str(message) not in warned:
+            warned.append(str(message))
+            print("Warning:", printable(str(message)), file=sys.stderr)
 
     with warnings.catch_warnings(), progress("Quantizing") as advance:
         warnings.showwarning = warn

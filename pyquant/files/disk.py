@@ -18,7 +18,7 @@ from ..core.arrays import UINT8, Bytes, empty
 
 PathLike = str | os.PathLike[str]
 
-_LONGEST_READ = 1 << 26  # between looks at Ctrl-C
+_BETWEEN_SIGNALS = 1 << 26  # bytes that one call may wait on the disk for, deaf to Ctrl-C
 
 
 class InputFile:
@@ -37,7 +37,7 @@ class InputFile:
     def read(self, start: int, count: int) -> Bytes:
         """A copy, which nothing that happens to the file can harm."""
         out, done = empty((count,), UINT8), 0
-        while done < count and (got := self._read_into(out[done : done + _LONGEST_READ], start + done)):
+        while done < count and (got := self._read_into(out[done : done + _BETWEEN_SIGNALS], start + done)):
             done += got
         self._check_unchanged()
         if done < count:
@@ -101,29 +101,50 @@ def _reserve(file: BinaryIO, size: int) -> None:
     file.truncate(size)
 
 
+class Draft:
+    """A file being filled in, by any number of threads."""
+
+    def __init__(self, file: BinaryIO, durable: bool) -> None:
+        self._file, self._durable, self._lock = file, durable, threading.Lock()
+        self.written = self._settled = 0
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            self.written += self._file.write(data)
+            if self.written - self._settled >= _BETWEEN_SIGNALS:
+                self.settle()
+
+    def settle(self) -> None:
+        self._file.flush()
+        if self._durable:
+            os.fsync(self._file.fileno())
+        self._settled = self.written
+
+
 @contextmanager
-def atomic_output(path: PathLike, size: int) -> Iterator[BinaryIO]:
+def atomic_output(path: PathLike, size: int) -> Iterator[Draft]:
     """A file of `size` zeros to fill in. It takes the place of `path` only if the block succeeds."""
     target = check_target(path)
-    draft = target.with_name(f".pyquant-{os.urandom(8).hex()}.part")
+    temporary = target.with_name(f".pyquant-{os.urandom(8).hex()}.part")
     try:
         unnamed = _open_unnamed(target.parent)
-        with open(draft, "xb") if unnamed is None else open(unnamed, "wb") as file:
+        with open(temporary, "xb") if unnamed is None else open(unnamed, "wb") as file:
             if target.exists():
                 with suppress(PermissionError):  # FAT has no modes
-                    os.chmod(draft if unnamed is None else unnamed, stat.S_IMODE(target.stat().st_mode))
+                    os.chmod(temporary if unnamed is None else unnamed, stat.S_IMODE(target.stat().st_mode))
             _reserve(file, size)
-            yield file
-            file.flush()
-            if target.exists():  # then a power cut could cost the old file as well as the new
-                os.fsync(file.fileno())
+            # Unless the new bytes reach the disk first, a power cut could cost the old file too.
+            draft = Draft(file, durable=target.exists())
+            yield draft
+            draft.settle()
             if unnamed is not None:
                 # The path is absolute, so src_dir_fd only selects linkat, which can follow the link.
-                os.link(f"/proc/self/fd/{unnamed}", draft, src_dir_fd=unnamed)
-        os.replace(draft, target)
+                os.link(f"/proc/self/fd/{unnamed}", temporary, src_dir_fd=unnamed)
+        os.replace(temporary, target)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise OSError(error.errno, f"{error.strerror} for {size:,} bytes", os.fspath(path)) from None
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 import errno
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,9 @@ class Model(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.stored)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(load, mmap=self._mmap), (self.path.absolute(),)
 
     def __repr__(self) -> str:
         return f"<{self.container} model of {len(self)} tensors in {str(self.path)!r}>"

@@ -57,9 +57,12 @@ def _target(given: FormatLike) -> str:
     return name
 
 
-def _pattern(text: str) -> re.Pattern[str]:
+def _pattern_and_type(pair: tuple[str, FormatLike]) -> tuple[re.Pattern[str], str]:
+    if isinstance(pair, str):
+        raise TypeError("tensor_types maps regular expressions to types, as in {'attn_v': 'q8_0'}")
+    text, kind = pair
     try:
-        return re.compile(text, re.IGNORECASE)
+        return re.compile(text, re.IGNORECASE), _target(kind)
     except re.error as error:
         raise ValueError(f"{text!r} is not a regular expression: {error}") from None
 
@@ -142,7 +145,7 @@ class Planner:
         by_role = {"embedding": given.embedding_type, "output": given.output_type}
         self._by_role = {role: _target(kind) for role, kind in by_role.items() if kind is not None}
         pairs = given.tensor_types.items() if isinstance(given.tensor_types, Mapping) else given.tensor_types
-        self._by_pattern = [(_pattern(text), _target(kind)) for text, kind in pairs]
+        self._by_pattern = [_pattern_and_type(pair) for pair in pairs or ()]
 
         self.matrix = imatrix.ImportanceMatrix({}, {})
         if isinstance(given.imatrix, Mapping):

@@ -1,6 +1,5 @@
 """pyquant.quantize_file"""
 
-import math
 import os
 import warnings
 from collections import Counter
@@ -177,7 +176,7 @@ def quantize_file(
         written, size = None, gguf.arrange(layouts, metadata)[2]
     else:
         written, size = os.fspath(target), write_gguf(target, tensors, metadata, threads, progress)
-    weights = sum(math.prod(choice.shape) for choice in choices.values())
+    weights = sum(layout.size for layout in layouts.values())
     bits = 8 * sum(choice.nbytes for choice in choices.values()) / max(weights, 1)
     source_size = sum(file.size for file in model.files)
     return Report(

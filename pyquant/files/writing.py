@@ -3,15 +3,18 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, BinaryIO, Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 from . import gguf
-from .disk import PathLike, atomic_output
+from .disk import Draft, PathLike, atomic_output
 from .loading import Model
 from .stored import Layout, Piece, in_memory
 from .tensor_types import check_in_gguf
 
 Progress = Callable[[float, float], None]  # (done, total)
+
+_MAX_THREADS = 48  # each holds up to 5 MB, and the memory used must not follow the machine's size
 
 
 class Writable(Protocol):
@@ -20,14 +23,12 @@ class Writable(Protocol):
     def pieces(self) -> Iterator[Piece]: ...
 
 
-def _fill(file: BinaryIO, pieces: Iterator[Piece], threads: int, report: Callable[[int], None]) -> None:
+def _fill(draft: Draft, pieces: Iterator[Piece], threads: int, report: Callable[[int], None]) -> None:
     """One thread's reading and writing overlap the others' quantizing. Only the caller's thread reports."""
-    taking, writing = threading.Lock(), threading.Lock()
+    taking = threading.Lock()
     errors: list[BaseException] = []
-    written = 0
 
     def work(report: Callable[[int], None] | None = None) -> None:
-        nonlocal written
         try:
             while not errors:
                 with taking:
@@ -35,16 +36,13 @@ def _fill(file: BinaryIO, pieces: Iterator[Piece], threads: int, report: Callabl
                 if piece is None:
                     return
                 offset, make = piece
-                data = make()
-                with writing:
-                    file.seek(offset)
-                    written += file.write(data.data)
+                draft.write(offset, make().data)
                 if report:
-                    report(written)
+                    report(draft.written)
         except BaseException as error:
             errors.append(error)
 
-    helpers = [threading.Thread(target=work) for _ in range(threads - 1)]
+    helpers = [threading.Thread(target=work) for _ in range(min(threads, _MAX_THREADS) - 1)]
     try:
         for helper in helpers:
             helper.start()
@@ -56,7 +54,7 @@ def _fill(file: BinaryIO, pieces: Iterator[Piece], threads: int, report: Callabl
             helper.join()
     if errors:
         raise errors[0]
-    report(written)
+    report(draft.written)
 
 
 def write_gguf(
@@ -67,6 +65,8 @@ def write_gguf(
     progress: Progress | None = None,
 ) -> int:
     """Returns the file's size."""
+    if Path(path).suffix.lower() in (".safetensors", ".npy", ".npz"):
+        raise ValueError(f"pyquant writes only GGUF, so {path} would be misnamed; end it in .gguf")
     layouts = {name: tensor.layout for name, tensor in tensors.items()}
     header, starts, size = gguf.arrange(layouts, metadata)
     total = sum(layout.nbytes for layout in layouts.values())
@@ -75,11 +75,10 @@ def write_gguf(
         for start, tensor in zip(starts, tensors.values(), strict=True)
         for offset, make in tensor.pieces()
     )
-    with atomic_output(path, size) as file:
-        _fill(file, pieces, threads, lambda done: progress(done, total) if progress else None)
+    with atomic_output(path, size) as draft:
+        _fill(draft, pieces, threads, lambda done: progress(done, total) if progress else None)
         # Last, so that what a crash leaves behind cannot pass for a model.
-        file.seek(0)
-        file.write(header)
+        draft.write(0, header)
     return size
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import struct
 import tracemalloc
 
@@ -62,7 +63,7 @@ def test_every_type_of_metadata_passes_through_unchanged(write_with_gguf, weight
     model = pyquant.load(path)
     assert model.metadata["INT16"] == 7 and model.metadata["STRINGs"] == ["naïve\0"] * 3
     assert json.loads(json.dumps(model.metadata)) == model.metadata
-    pyquant.save(target, dict(model), {**model.metadata})
+    pyquant.save(target, dict(pickle.loads(pickle.dumps(model))), {**model.metadata})
     assert target.read_bytes() == path.read_bytes()
 
 

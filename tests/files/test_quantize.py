@@ -98,6 +98,7 @@ def test_the_command_reports_fallbacks(cli, folder, target):
     [
         ("OUT", "give a --type"),
         ("q4_0", "name the file to write"),
+        ("out.safetensors q4_0", "writes only GGUF"),
         ("OUT iq2_xxs", "cannot write the type 'iq2_xxs'"),
         ("OUT q4_0 --type q8_0", "one word too many"),
         ("OUT q4_0 --method best", "unknown method"),
