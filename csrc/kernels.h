@@ -89,6 +89,10 @@ typedef struct pq_kernels {
     int lanes; // 0 for scalar, which has no panels
     void (*widen)(const uint8_t *x, pq_dtype dtype, size_t count, float *out);
     void (*narrow)(const float *x, size_t count, uint8_t *out, pq_dtype dtype);
+    // Each pq_sum of two runs of float32 or float64. With `errors`, it writes every |a - b| there, padded to
+    // a whole vector, and adds up only the products and PQ_MAX_D.
+    void (*sum_pair)(const uint8_t *a, const uint8_t *b, pq_dtype dtype, size_t count, double rtol,
+                     double *errors, double *totals);
     // One token's activations for weights of format `f`: records for tiles, or what matvec reads. `out` is on
     // a cache line, with room for a multiple of `lanes` slices. A static_scale of 0 means a scale per slice.
     void (*round)(const pq_layout *f, const uint8_t *x, pq_dtype dtype, size_t columns, float static_scale,

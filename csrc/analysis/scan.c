@@ -16,6 +16,7 @@ static const double GARBAGE = 1e4; // times the other side's size, or times 1 if
 
 typedef struct {
     int isa;
+    const pq_kernels *kernels;
     const pq_values *sides[2];
     pq_dtype dtype;                // that both are read as
     size_t columns;                // of a row
@@ -106,10 +107,12 @@ static void sum_run(const scan_job *job, tile *t, size_t index, size_t first, si
                     double *differences, double *sums, pq_totals *totals) {
     const size_t skip = first * dtype_bytes(job->dtype);
     const double rtol = job->tolerance ? job->tolerance->rtol : 0;
-    sum_pair(t->sides[0] + skip, t->sides[1] + skip, job->dtype, count, rtol, differences, sums);
+    job->kernels->sum_pair(t->sides[0] + skip, t->sides[1] + skip, job->dtype, count, rtol, differences,
+                           sums);
     if (!isfinite(sums[PQ_SUM_DD])) {
         set_aside_non_finite(job, t, first, count, verdicts, totals);
-        sum_pair(t->sides[0] + skip, t->sides[1] + skip, job->dtype, count, rtol, differences, sums);
+        job->kernels->sum_pair(t->sides[0] + skip, t->sides[1] + skip, job->dtype, count, rtol, differences,
+                               sums);
     }
     for (int k = 0; k < PQ_MAX_D; k++) totals->sums[k] += sums[k];
     if (sums[PQ_MAX_D] > totals->sums[PQ_MAX_D]) {
@@ -261,6 +264,7 @@ static void locate_maximum(const scan_job *job, pq_totals *totals) {
 static pq_totals scan(scan_job *job, size_t rows, int threads) {
     const bool pieces = job->columns > PQ_PIECE;
     const bool wide = job->sides[0]->dtype == PQ_FLOAT64 || job->sides[1]->dtype == PQ_FLOAT64;
+    job->kernels = pq_table_for(job->isa, 0, PQ_OP_CONVERT); // whoever converts, sums
     job->dtype = wide ? PQ_FLOAT64 : PQ_FLOAT32;
     job->span = pieces ? job->columns : rows * job->columns;
     job->step = pieces ? PQ_PIECE : PQ_PIECE / job->columns * job->columns;
@@ -276,12 +280,12 @@ static pq_totals scan(scan_job *job, size_t rows, int threads) {
 
 pq_totals pq_compare(int isa, const pq_values *a, const pq_values *b, size_t rows, size_t columns,
                      const pq_tolerance *tolerance, double *errors, uint8_t *verdicts, int threads) {
-    scan_job job = {isa, {a, b}, .columns = columns, .tolerance = tolerance, errors, verdicts};
+    scan_job job = {isa, .sides = {a, b}, .columns = columns, .tolerance = tolerance, errors, verdicts};
     return scan(&job, rows, threads);
 }
 
 pq_totals pq_count_errors(int isa, const pq_values *a, const pq_values *b, size_t count, uint64_t *histograms,
                           int threads) {
-    scan_job job = {isa, {a, b}, .columns = count, .histograms = histograms};
+    scan_job job = {isa, .sides = {a, b}, .columns = count, .histograms = histograms};
     return scan(&job, 1, threads);
 }

@@ -1,7 +1,7 @@
 // The inner loop of comparison, in float64. Each ISA compiles it at its own width.
 #pragma once
-#include "../compiler.h"
-#include "../pyquant.h"
+#include "compiler.h"
+#include "pyquant.h"
 #include <math.h>
 
 #if defined(_MSC_VER) && !defined(__clang__) // it has no vector types with operators
@@ -95,7 +95,7 @@ INLINE void sum_as(const uint8_t *a, const uint8_t *b, bool wide, size_t count, 
     }
 }
 
-static void sum_pair(const uint8_t *a, const uint8_t *b, pq_dtype dtype, size_t count, double rtol,
+INLINE void sum_pair(const uint8_t *a, const uint8_t *b, pq_dtype dtype, size_t count, double rtol,
                      double *errors, double *sums) {
     if (dtype == PQ_FLOAT64)
         errors ? sum_as(a, b, true, count, false, 0, errors, sums)

@@ -1,4 +1,5 @@
 // The reference's table.
+#include "analysis/sums.h"
 #include "reference.h"
 
 static bool is_finite_half(uint16_t half) { return (half & 0x7c00) != 0x7c00; }
@@ -59,5 +60,7 @@ static size_t quantize(int format, const pq_rule *rule, const uint8_t *source, p
 PQ_FORMATS(DEFINE_KERNELS)
 
 // No panels and no tiles: pq_linear hands this ISA's work to pq_reference_linear.
-const pq_kernels pq_kernels_scalar = {
-    .widen = pq_reference_widen, .narrow = pq_reference_narrow, .formats = {PQ_FORMATS(KERNEL_ROW)}};
+const pq_kernels pq_kernels_scalar = {.widen = pq_reference_widen,
+                                      .narrow = pq_reference_narrow,
+                                      .sum_pair = sum_pair,
+                                      .formats = {PQ_FORMATS(KERNEL_ROW)}};

@@ -6,6 +6,7 @@
 //   EXPAND_FROM, EXPAND_CHUNK              see pq_product
 #pragma once
 #include "activations.h"
+#include "analysis/sums.h"
 #include "convert.h"
 #include "dot.h"
 #include "peak.h"
@@ -115,6 +116,7 @@ const pq_kernels JOIN(pq_kernels_, ISA) = {
 #ifndef INT8_ONLY
     .widen = widen,
     .narrow = narrow,
+    .sum_pair = sum_pair,
 #endif
     .round = round_activations,
     .peak = peak,
