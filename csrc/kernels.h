@@ -10,6 +10,8 @@
 
 INLINE size_t dtype_bytes(pq_dtype dtype) { return dtype == PQ_FLOAT64 ? 8 : dtype == PQ_FLOAT32 ? 4 : 2; }
 
+enum { READ_AHEAD = 8192 }; // bytes to have on their way from memory, over all streams
+
 // ---- Matrix products
 //
 // A panel is `lanes` rows, turned so that one vector holds the same 4-byte word of every row. In a block
@@ -38,14 +40,17 @@ INLINE int rounded_slice_bytes(const pq_layout *f, bool for_matvec) {
 typedef struct {
     const pq_layout *f;
     size_t columns;
-    const uint8_t *w; // panels, packed or expanded
-    const uint8_t *x; // records, or floats
+    const uint8_t *w;     // panels, packed or expanded
+    const uint8_t *x;     // records, or floats
+    const uint8_t *ahead; // weights that will be wanted soon: prefetched as the tile goes, and never read
     const float *start;
     float *y;
     size_t w_stride, x_stride;     // bytes to the next panel, and to the next token
     size_t start_stride, y_stride; // floats to the next token
     size_t y_step;                 // floats to the next panel, in start too
 } pq_tile;
+
+enum { SPAN_AHEAD = 256 }; // bytes that an expanded tile prefetches for each 32 columns
 
 typedef struct {
     int panels, tokens;

@@ -127,12 +127,22 @@ static void multiply_band(const linear_job *job, size_t row, size_t rows, size_t
             job->f,        columns,       .x_stride = job->x_stride, .start_stride = column ? n : 0,
             .y_stride = n, .y_step = step};
         const uint8_t *x = job->x + x_bytes(job, column);
+        // Unless they stream in place, the next band's weights come in while this one is worked on: with each
+        // chunk, as large a share.
+        const size_t share = rows * row_bytes(job->f, columns);
+        const uint8_t *next =
+            (const uint8_t *)job->w->data + (row + rows) * job->row_bytes + rows * row_bytes(job->f, column);
+        size_t fetched = 0;
         for (size_t t = 0; t < job->tokens;) {
             const pq_shape *shape = shape_for(job, panels, job->tokens - t);
             tile.x = x + t * job->x_stride;
             tile.w_stride = shape->expanded ? job->expanded_bytes : packed_stride;
             for (size_t p = 0; p < panels; p += shape->panels) {
                 tile.w = (shape->expanded ? expanded : packed) + p * tile.w_stride;
+                tile.ahead = in_place(job) && is_packed ? tile.w + (t ? 0 : READ_AHEAD / shape->panels)
+                             : fetched < share          ? next + fetched
+                                                        : tile.w;
+                fetched += shape->expanded ? columns / SLICE * SPAN_AHEAD : share / panels * shape->panels;
                 tile.y = job->y + t * n + row + p * step;
                 tile.start = column ? tile.y : job->bias + row + p * step;
                 if (rows < lanes)
@@ -188,6 +198,9 @@ int pq_linear(int isa, const pq_matrix *w, const void *x, pq_dtype dtype, size_t
         return pq_reference_linear(w, x, dtype, tokens, activations, static_scale, bias, y, threads);
 
     const pq_layout *f = &pq_layouts[w->format];
+    // Along a row, each step gathers its scales in full. Short rows waste much of that, and twice with
+    // offsets.
+    const bool is_short = has_offset(f) && !has_subs(f) && w->columns < (size_t)2 * table->lanes * SLICE;
     linear_job job = {
         .f = f,
         .w = w,
@@ -195,7 +208,7 @@ int pq_linear(int isa, const pq_matrix *w, const void *x, pq_dtype dtype, size_t
         .kernels = &table->formats[w->format],
         .product =
             keeps_float ? table->formats[w->format].float_product : table->formats[w->format].int8_product,
-        .along_rows = !w->packed_lanes && tokens <= (keeps_float ? 1 : ROW_TOKENS),
+        .along_rows = !w->packed_lanes && (keeps_float ? tokens == 1 : tokens <= ROW_TOKENS && !is_short),
         .preparer = table,
         .lanes = table->lanes,
         .row_bytes = row_bytes(f, w->columns),

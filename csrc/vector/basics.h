@@ -138,8 +138,6 @@ NOINLINE vf load_columns(const uint8_t *p, pq_dtype dtype, size_t stride, int ro
     }
 }
 
-enum { READ_AHEAD = 8192 }; // bytes to have on their way from memory, over all streams
-
 INLINE void prefetch_bytes(const uint8_t *p, int count) {
     OPAQUE(p, "r"); // or gcc keeps a register for each line's address, and runs out
     EACH(line, (count + 63) / 64) prefetch(p + 64 * line);

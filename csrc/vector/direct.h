@@ -36,7 +36,8 @@ INLINE vi direct_code(const pq_layout *f, pq_method method, vf x, vf multiplier,
     const vf v = f_mul(method == PQ_MIN_MAX ? f_sub(x, min) : x, multiplier);
     if (method != PQ_SYMMETRIC) return i_truncate(f_add(v, f_set((float)f->codes.zero + 0.5f)));
     // Adding the float just below a half, with the value's sign, and truncating is roundf.
-    const vi nudge = i_or(i_and(f_bits(v), i_set(0x80000000)), f_bits(f_set(0.49999997f)));
+    const vi half = f_bits(f_set(0.49999997f)),
+             nudge = i_xor(i_and(i_xor(f_bits(v), half), i_set(0x80000000)), half);
     return i_add(i_truncate(f_add(v, f_from_bits(nudge))), i_set(f->codes.zero));
 }
 
@@ -46,64 +47,72 @@ typedef struct {
     vf x[MAX_PLAIN_BLOCK];
 } ranged;
 
-INLINE vi outer(bool is_max, vi a, vi b) {
-    return f_bits(is_max ? f_max(f_from_bits(a), f_from_bits(b)) : f_min(f_from_bits(a), f_from_bits(b)));
+enum { HIGHEST, LOWEST, LARGEST }; // the last is of magnitudes, as integers, so that it keeps a NaN
+
+INLINE vi outer(int end, vi a, vi b) {
+    if (end == LARGEST) return i_max(a, b);
+    return f_bits(end == HIGHEST ? f_max(f_from_bits(a), f_from_bits(b))
+                                 : f_min(f_from_bits(a), f_from_bits(b)));
 }
 
-INLINE vi outer_of(bool is_max, const vi *v, int count) {
-    const vi half = count == 1 ? v[0] : outer(is_max, v[0], v[1]);
-    return count == 4 ? outer(is_max, half, outer(is_max, v[2], v[3])) : half;
+INLINE vi outer_of(int end, const vi *v, int count) {
+    const vi half = count == 1 ? v[0] : outer(end, v[0], v[1]);
+    return count == 4 ? outer(end, half, outer(end, v[2], v[3])) : half;
 }
 
-// Returns the sum of all the values, which is finite only if each one is.
-INLINE vf load_ranges_of(const uint8_t *p, pq_dtype dtype, int size, ranged *out) {
+// Returns a sum that is finite only if every value is. `by_size` is quicker, and gives a range from 0 to the
+// largest magnitude.
+INLINE vf load_ranges_of(const uint8_t *p, pq_dtype dtype, int size, bool by_size, const uint8_t *ahead,
+                         ranged *out) {
     const int vectors = size / LANES, bytes = size * (int)dtype_bytes(dtype);
-    vi ends[2][QUADS];
+    const int ends = by_size ? 1 : 2;
+    vi quads[2][QUADS];
     vf sum[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
     EACH(q, QUADS) {
         vi four[2][4];
-        prefetch_bytes(p + 4 * q * bytes + READ_AHEAD, 4 * bytes);
+        prefetch_bytes(ahead + 2 * q * bytes, 2 * bytes);
         EACH(r, 4) {
             const int block = 4 * q + r;
             EACH(i, vectors) {
                 const vf x = load_floats(p + block * bytes + i * LANES * dtype_bytes(dtype), dtype);
                 out->x[block * vectors + i] = x;
-                sum[r] = f_add(sum[r], x);
-                EACH(is_max, 2) four[is_max][r] = i ? outer(is_max, four[is_max][r], f_bits(x)) : f_bits(x);
+                if (!by_size) sum[r] = f_add(sum[r], x);
+                const vi bits = f_bits(by_size ? f_abs(x) : x);
+                EACH(e, ends) four[e][r] = i ? outer(by_size ? LARGEST : e, four[e][r], bits) : bits;
             }
         }
-        EACH(is_max, 2) {
-            q_transpose(four[is_max]);
-            ends[is_max][q] = outer_of(is_max, four[is_max], 4);
+        EACH(e, ends) {
+            q_transpose(four[e]);
+            quads[e][q] = outer_of(by_size ? LARGEST : e, four[e], 4);
         }
     }
-    EACH(is_max, 2) q_swap(ends[is_max]);
-    out->min = f_from_bits(outer_of(false, ends[0], QUADS));
-    out->max = f_from_bits(outer_of(true, ends[1], QUADS));
-    return f_add(f_add(sum[0], sum[1]), f_add(sum[2], sum[3]));
+    EACH(e, ends) q_swap(quads[e]);
+    out->max = f_from_bits(outer_of(by_size ? LARGEST : HIGHEST, quads[HIGHEST], QUADS));
+    out->min = by_size ? f_zero() : f_from_bits(outer_of(LOWEST, quads[LOWEST], QUADS));
+    return by_size ? out->max : f_add(f_add(sum[0], sum[1]), f_add(sum[2], sum[3]));
 }
 
-INLINE bool load_ranges(const uint8_t *p, pq_dtype dtype, int size, int count, ranged *out) {
+INLINE bool load_ranges(const uint8_t *p, pq_dtype dtype, int size, bool by_size, int count, ranged *out) {
+    const size_t bytes = LANES * size * dtype_bytes(dtype);
+    const uint8_t *ahead = p + READ_AHEAD;
     vf sum = f_zero();
-    for (int i = 0; i < count; i++, p += LANES * size * dtype_bytes(dtype)) {
+    for (; count; count--, p += bytes, ahead += bytes / 2, out++) {
         switch (dtype) {
-        case PQ_FLOAT16: sum = f_add(sum, load_ranges_of(p, PQ_FLOAT16, size, out + i)); break;
-        case PQ_BFLOAT16: sum = f_add(sum, load_ranges_of(p, PQ_BFLOAT16, size, out + i)); break;
-        case PQ_FLOAT64: sum = f_add(sum, load_ranges_of(p, PQ_FLOAT64, size, out + i)); break;
-        default: sum = f_add(sum, load_ranges_of(p, PQ_FLOAT32, size, out + i));
+        case PQ_FLOAT16: sum = f_add(sum, load_ranges_of(p, PQ_FLOAT16, size, by_size, ahead, out)); break;
+        case PQ_BFLOAT16: sum = f_add(sum, load_ranges_of(p, PQ_BFLOAT16, size, by_size, ahead, out)); break;
+        case PQ_FLOAT64: sum = f_add(sum, load_ranges_of(p, PQ_FLOAT64, size, by_size, ahead, out)); break;
+        default: sum = f_add(sum, load_ranges_of(p, PQ_FLOAT32, size, by_size, ahead, out));
         }
     }
     return m_bits(f_is_finite(sum)) == ALL_LANES;
 }
 
-NOINLINE bool load_ranges_16(const uint8_t *p, pq_dtype dtype, int count, ranged *out) {
-    return load_ranges(p, dtype, 16, count, out);
-}
-NOINLINE bool load_ranges_32(const uint8_t *p, pq_dtype dtype, int count, ranged *out) {
-    return load_ranges(p, dtype, 32, count, out);
-}
-NOINLINE bool load_ranges_64(const uint8_t *p, pq_dtype dtype, int count, ranged *out) {
-    return load_ranges(p, dtype, 64, count, out);
+NOINLINE bool load_batches(const uint8_t *p, pq_dtype dtype, int size, bool by_size, int count, ranged *out) {
+    if (size != 32)
+        return size == 16 ? load_ranges(p, dtype, 16, false, count, out)
+                          : load_ranges(p, dtype, 64, false, count, out);
+    return by_size ? load_ranges(p, dtype, 32, true, count, out)
+                   : load_ranges(p, dtype, 32, false, count, out);
 }
 
 // Where a block holds `value` with both signs, the first of them is the one that ggml takes.
@@ -152,10 +161,7 @@ INLINE size_t quantize_directly(const pq_layout *f, direct_rule rule, const uint
         vi scales[TOGETHER];
         float multipliers[TOGETHER][LANES];
         const uint8_t *source = x + done * f->size * dtype_bytes(dtype);
-        if (!(f->size == 16   ? load_ranges_16
-              : f->size == 32 ? load_ranges_32
-                              : load_ranges_64)(source, dtype, count, batches))
-            break;
+        if (!load_batches(source, dtype, f->size, rule.method == PQ_SYMMETRIC, count, batches)) break;
         ROLLED for (int i = 0; i < count; i++) {
             ranged *b = &batches[i];
             const vf depth = f_negate(b->min);
@@ -175,7 +181,13 @@ INLINE size_t quantize_directly(const pq_layout *f, direct_rule rule, const uint
             f_store(multipliers[i], inverse(scale));
             if (m_bits(fits_halves(f, scales[i], to_half(b->min))) != ALL_LANES) return done;
         }
+        // Memory has to be kept busy throughout: loading prefetched half of what is to come, and this does
+        // the rest.
+        const size_t half = LANES * f->size * dtype_bytes(dtype) / 2;
         ROLLED for (int i = 0; i < count; i++, done += LANES) {
+            prefetch_bytes(out + (done + 2 * TOGETHER * LANES) * f->bytes, LANES * f->bytes);
+            for (size_t at = 0; at < half; at += 256)
+                prefetch_bytes(source + READ_AHEAD + (count + i) * half + at, 256);
             if (!has_offset(f) && rule.method == PQ_SYMMETRIC)
                 write_directly(f, PQ_SYMMETRIC, &batches[i], scales[i], multipliers[i],
                                out + done * f->bytes);

@@ -135,11 +135,10 @@ INLINE int group_at(const pq_layout *f, stretch at, int column) {
     return (int)((unsigned)at.start / f->group) + column / f->group;
 }
 
-// For one of `streams` panels that are read side by side. A block's scales may be at its end.
-INLINE void prefetch_stretch(const pq_layout *f, const uint8_t *block, stretch at, int streams) {
-    const int share = panel_block_bytes(f) / (f->size / at.length), ahead = READ_AHEAD / streams;
-    const int least = f->scale_at ? panel_block_bytes(f) : 0;
-    prefetch_bytes(block + (ahead > least ? ahead : least) + (unsigned)at.start / at.length * share, share);
+// A stretch's share of the block at `block`.
+INLINE void prefetch_stretch(const pq_layout *f, const uint8_t *block, stretch at) {
+    const int share = panel_block_bytes(f) / (f->size / at.length);
+    prefetch_bytes(block + (unsigned)at.start / at.length * share, share);
 }
 
 // An expanded panel has, for each span, a vector for each four codes, then the scales, then the offsets.
@@ -151,7 +150,7 @@ INLINE void expand(const pq_layout *f, const uint8_t *block, size_t columns, uin
         group_scales scales;
         panel_scales(f, block, &scales);
         ROLLED for (stretch at = {0, length}; at.start < f->size; at.start += length) {
-            prefetch_stretch(f, block, at, 1);
+            prefetch_stretch(f, block + READ_AHEAD, at);
             EACH(s, length / span) {
                 const int group = group_at(f, at, s * span);
                 EACH(i, span / 4)

@@ -61,8 +61,8 @@ INLINE void add_span(const pq_layout *f, totals y, int panels, int tokens, const
 INLINE void packed_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
     const uint8_t *block = tile->w, *x = tile->x;
     const size_t stride = tile->w_stride, x_stride = tile->x_stride;
-    // A longer stretch saves shifts, which is worth its code only where they are most of the work.
-    const int span = span_of(f), length = stretch_length(f, tokens == 1 && panels > 1 ? 4 * SLICE : SLICE);
+    const ptrdiff_t ahead = tile->ahead - tile->w;
+    const int span = span_of(f), length = stretch_length(f, panels * tokens > 1 ? 2 * SLICE : SLICE);
     totals y;
     start_totals(y, tile, panels, tokens);
     for (size_t left = tile->columns / f->size; left; left--, block += panel_block_bytes(f)) {
@@ -75,8 +75,8 @@ INLINE void packed_tile(const pq_layout *f, const pq_tile *tile, int panels, int
                 EACH(p, panels) {
                     w[p] = (span_view){block + p * stride, &scales[p].scale[group], &scales[p].offset[group]};
                     if (s * span % SLICE == 0)
-                        prefetch_stretch(f, w[p].codes,
-                                         (stretch){at.start + s * span, stretch_length(f, SLICE)}, panels);
+                        prefetch_stretch(f, w[p].codes + ahead,
+                                         (stretch){at.start + s * span, stretch_length(f, SLICE)});
                 }
                 add_span(f, y, panels, tokens, w, at, s * span, x, x_stride);
                 x += record_bytes(f);
@@ -91,12 +91,14 @@ INLINE span_view expanded_span(const pq_layout *f, const uint8_t *p) {
 }
 
 INLINE void expanded_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
-    const uint8_t *span = tile->w, *x = tile->x;
+    const uint8_t *span = tile->w, *x = tile->x, *ahead = tile->ahead;
     const size_t stride = tile->w_stride, x_stride = tile->x_stride;
     totals y;
     start_totals(y, tile, panels, tokens);
     for (size_t left = tile->columns / span_of(f); left;
          left--, span += expanded_bytes(f), x += record_bytes(f)) {
+        prefetch_bytes(ahead, SPAN_AHEAD * span_of(f) / SLICE);
+        ahead += SPAN_AHEAD * span_of(f) / SLICE;
         span_view w[MAX_TILE_PANELS];
         EACH(p, panels) w[p] = expanded_span(f, span + p * stride);
         add_span(f, y, panels, tokens, w, (stretch){0, 0}, 0, x, x_stride);

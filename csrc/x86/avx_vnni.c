@@ -6,8 +6,8 @@
 #include "v256.h"
 
 #define INT8_SHAPES(X, f)                                                                                    \
-    X(expanded, 2, 6, f) X(packed, 2, 4, f) X(packed, 2, 2, f) X(packed, 4, 1, f) X(packed, 1, 1, f)
+    X(expanded, 2, 6, f) X(packed, 2, 4, f) X(packed, 2, 2, f) X(packed, 2, 1, f) X(packed, 1, 1, f)
 #define EXPAND_FROM 18
-#define EXPAND_CHUNK 1024
+#define EXPAND_CHUNK 2048
 
 #include "vector/table.h"

@@ -62,10 +62,22 @@ INLINE int window_for(int at, int unit, int limit) {
     return at + 64 <= limit ? at : at - (at + 64 - limit + unit - 1) / unit * unit;
 }
 
+// Each load starts so that its number lands in the right word. Where blocks are small, the integer
+// instructions of gather_eight would outnumber all the rest.
+INLINE __m128i blend_eight(const uint8_t *p, const int at[8]) {
+    __m128i v[8];
+    EACH(i, 8) v[i] = load_quad(p + at[i] - 2 * i);
+    EACH(i, 4) v[i] = _mm_blend_epi16(v[2 * i], v[2 * i + 1], 0xaa);
+    EACH(i, 2) v[i] = _mm_blend_epi32(v[2 * i], v[2 * i + 1], 0xa);
+    return _mm_blend_epi32(v[0], v[1], 0xc);
+}
+
 INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
     (void)limit;
-    const __m128i low = gather_eight(p, at), high = gather_eight(p, at + 8);
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1);
+    __m128i halves[2];
+    const bool blends = at[1] - at[0] > 16 && at[1] - at[0] < 32;
+    EACH(i, 2) halves[i] = blends ? blend_eight(p, at + 8 * i) : gather_eight(p, at + 8 * i);
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(halves[0]), halves[1], 1);
 }
 
 INLINE vi four_quads(const uint8_t *a, const uint8_t *b, const uint8_t *c, const uint8_t *d) {

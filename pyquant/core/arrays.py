@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # by name on hot paths: Python does not cache look-ups in numpy's namespace
 from numpy.typing import DTypeLike, NDArray
 
 from .._native import ffi, lib
@@ -92,7 +93,7 @@ def address(x: Array) -> Any:
 
 def read_floats(x: Any, what: str) -> tuple[Array, int, Any]:
     """`x` as a contiguous float array, with the C name of its type and a pointer to it."""
-    if type(x) is np.ndarray:
+    if type(x) is ndarray:
         try:
             return x, DTYPE_IDS[x.dtype], from_buffer(BYTE_ARRAY, x)
         except (KeyError, ValueError):  # another type, or not contiguous

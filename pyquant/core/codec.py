@@ -1,5 +1,6 @@
 """Floats to blocks, and back."""
 
+import functools
 import math
 from typing import Any, NoReturn
 
@@ -30,6 +31,28 @@ from .threads import BETWEEN_SIGNALS, spells, thread_count
 
 _DECODE_NS = 0.1  # per weight
 SCALAR_SLOWDOWN = 40
+_NAME = (str, type(None))
+_allocate, _quantize = np.empty, lib.pq_quantize
+
+
+def _plan(
+    format: FormatLike,
+    isa: str | None,
+    shape: tuple[int, ...],
+    method: str | None = None,
+    importance: bool = False,
+    divisor: float | None = None,
+    threshold: float | None = None,
+) -> tuple[Format, int, Any, tuple[int, ...], float]:
+    """What follows from the options alone: the format, the ISA, the rule, the bytes' shape and the work."""
+    spec, isa_id = find_format(format), find_isa(isa)
+    rule = find_rule(spec.name, method, importance, divisor, threshold)
+    work = math.prod(shape) * rule.cost * (SCALAR_SLOWDOWN if isa_id == SCALAR else 1)
+    return spec, isa_id, rule.c, spec.data_shape(shape), work
+
+
+# For a small array, planning takes longer than quantizing.
+_remembered_plan = functools.lru_cache(maxsize=256)(_plan)
 
 
 def quantize(
@@ -52,25 +75,29 @@ def quantize(
     second moments of the layer's inputs, later columns make up for earlier ones' rounding. `out` takes the
     bytes.
     """
-    spec = find_format(format)
-    isa_id = find_isa(isa)
-    rule = find_rule(spec.name, method, importance is not None, divisor, threshold)
     source, kind, pointer = read_floats(x, "x")
     shape, size = source.shape, source.size
-    data = (
-        empty(spec.data_shape(shape), UINT8) if out is None else _check_target(out, spec, as_floats(x, "x"))
-    )
+    if (
+        method is importance is divisor is threshold is None
+        and type(format) is str
+        and isinstance(isa, _NAME)
+    ):
+        plan = _remembered_plan(format, isa, shape)
+    else:
+        plan = _plan(format, isa, shape, method, importance is not None, divisor, threshold)
+    spec, isa_id, rule, data_shape, work = plan
+    data = _allocate(data_shape, UINT8) if out is None else _check_target(out, spec, as_floats(x, "x"))
     if hessian is not None:
         from .feedback import quantize_with_feedback  # built on this function
 
         options = {"method": method, "divisor": divisor, "threshold": threshold}
         quantize_with_feedback(source, spec, hessian, importance, options, data, isa, threads)
         return wrap(data, spec, shape)
-    work = size * rule.cost * (SCALAR_SLOWDOWN if isa_id == SCALAR else 1)
+
     count, target = thread_count(threads, work), from_buffer(BYTE_ARRAY, data)
 
     if importance is None and work < BETWEEN_SIGNALS:
-        bad = lib.pq_quantize(isa_id, spec.id, rule.c, pointer, kind, 1, size, target, count)
+        bad = _quantize(isa_id, spec.id, rule, pointer, kind, 1, size, target, count)
         if bad >= 0:
             _refuse(source, spec, bad)
         return wrap(data, spec, shape)
@@ -82,12 +109,12 @@ def quantize(
     for expert, weights in enumerate(experts if size else ()):
         rows = size // columns // len(experts)
         kept = ffi.NULL if weights is None else ffi.from_buffer("float[]", weights)
-        c_rule = ffi.new("pq_rule *", (rule.c.method, rule.c.parameter, kept))
+        c_rule = ffi.new("pq_rule *", (rule.method, rule.parameter, kept))
         for first, length in spells(rows, work / len(experts) / count, 16 * count):
             block = (expert * rows + first) * blocks
             start = pointer + block * spec.block_size * source.itemsize
             end = target + block * spec.block_bytes
-            bad = lib.pq_quantize(isa_id, spec.id, c_rule, start, kind, length, columns, end, count)
+            bad = _quantize(isa_id, spec.id, c_rule, start, kind, length, columns, end, count)
             if bad >= 0:
                 _refuse(source, spec, block + bad)
     return wrap(data, spec, shape)

@@ -1,5 +1,6 @@
 """Matrix products with quantized weights."""
 
+import functools
 import math
 from typing import Any
 
@@ -30,7 +31,8 @@ _TOKEN_NS = {lib.PQ_INT8_PER_BLOCK: 0.003, lib.PQ_INT8_STATIC: 0.003, lib.PQ_KEE
 _SCALAR_NS = 4
 
 
-_PER_BLOCK, _KEEP_FLOAT, _linear = lib.PQ_INT8_PER_BLOCK, lib.PQ_KEEP_FLOAT, lib.pq_linear
+_PER_BLOCK, _KEEP_FLOAT = lib.PQ_INT8_PER_BLOCK, lib.PQ_KEEP_FLOAT
+_allocate, _linear, _NO_BIAS = np.empty, lib.pq_linear, ffi.NULL
 
 
 def _rounding(activations: str, activation_scale: float | None) -> tuple[int, float]:
@@ -43,10 +45,18 @@ def _rounding(activations: str, activation_scale: float | None) -> tuple[int, fl
     return lib.PQ_INT8_STATIC, number("activation_scale", activation_scale, 1e-30, 1e30)
 
 
-def _shape_fault(x: Array, w: Quantized) -> str:
-    if w.ndim > 2:
-        return f"w must be a matrix, not shape {w.shape}; take one expert, as w[i]"
-    return f"the last axis of x, shape {x.shape}, must match that of w, shape {w.shape}"
+@functools.lru_cache(maxsize=1024)  # for a small layer, planning takes as long as multiplying
+def _plan(
+    x: tuple[int, ...], w: tuple[int, ...], isa_id: int, rounding: int
+) -> tuple[tuple[int, ...], int, float]:
+    """The result's shape, the number of tokens and the work, given the operands' shapes."""
+    if len(w) > 2:
+        raise ValueError(f"w must be a matrix, not shape {w}; take one expert, as w[i]")
+    if x[-1:] != w[-1:]:
+        raise ValueError(f"the last axis of x, shape {x}, must match that of w, shape {w}")
+    tokens = math.prod(x[:-1])
+    work = math.prod(w) * (_READ_NS + tokens * (_SCALAR_NS if isa_id == SCALAR else _TOKEN_NS[rounding]))
+    return x[:-1] + w[:-1], tokens, work
 
 
 def _float32_bias(bias: Any, shape: tuple[int, ...], isa: str | None) -> Array:
@@ -73,7 +83,7 @@ def linear(
     Activations are rounded to int8 with a scale per 32 of them, or as `round(x * activation_scale)` clipped
     to 127. `activations="float32"` keeps them as they are.
     """
-    # A small layer takes about a microsecond in C, so the usual case calls few Python functions.
+
     isa_id = find_isa(isa)
     is_usual = activations == "int8" and activation_scale is None
     rounding, scale = (_PER_BLOCK, 0.0) if is_usual else _rounding(activations, activation_scale)
@@ -82,25 +92,16 @@ def linear(
     if w._lanes and w._lanes != PACK_LANES[isa_id]:
         w = unpack(w)
     source, kind, pointer = read_floats(x, "x")
-    x_shape, w_shape = source.shape, w._shape
-    columns, outputs = w_shape[-1], w_shape[:-1]
-    if not x_shape or x_shape[-1] != columns or len(outputs) > 1:
-        raise ValueError(_shape_fault(source, w))
-    start = ffi.NULL
+    shape, tokens, work = _plan(source.shape, w._shape, isa_id, rounding)
+    start = _NO_BIAS
     if bias is not None:
-        bias = _float32_bias(bias, outputs, isa)
+        bias = _float32_bias(bias, w._shape[:-1], isa)
         start = from_buffer(BYTE_ARRAY, bias)
-    shape = x_shape[:-1] + outputs
-    rows, tokens = (
-        outputs[0] if outputs else 1,
-        source.size // columns if columns else math.prod(x_shape[:-1]),
-    )
     if out is not None:
         y = check_out(out, shape, FLOAT32, as_floats(x, "x"), w._bytes, bias)
     else:
-        y = np.empty(shape, FLOAT32) if tokens < 16 else empty(shape, FLOAT32)
+        y = _allocate(shape, FLOAT32) if tokens < 16 else empty(shape, FLOAT32)
 
-    work = rows * columns * (_READ_NS + tokens * (_SCALAR_NS if isa_id == SCALAR else _TOKEN_NS[rounding]))
     count = thread_count(threads, work)
     matrix, target = w._matrix or w._describe(), from_buffer(BYTE_ARRAY, y)
     if work < BETWEEN_SIGNALS:
@@ -109,7 +110,7 @@ def linear(
         done = True
         # The cuts must not depend on the threads: a very short run of tokens sums in another order.
         for first, length in spells(tokens, work, 12):
-            x_at, y_at = pointer + first * columns * source.itemsize, target + first * rows * 4
+            x_at, y_at = pointer + first * (source.nbytes // tokens), target + first * (y.nbytes // tokens)
             done &= _linear(isa_id, matrix, x_at, kind, length, rounding, scale, start, y_at, count)
     if not done:
         raise MemoryError("no memory for the rounded activations")

@@ -1,6 +1,5 @@
 """The ways of choosing a scale: which suit a format, and what each needs."""
 
-import functools
 import math
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -61,15 +60,6 @@ def number(name: str, value: object, low: float, high: float) -> float:
 def find_rule(
     format: str, method: str | None, importance: bool, divisor: float | None, threshold: float | None
 ) -> Rule:
-    try:
-        return _cached_rule(format, method, importance, divisor, threshold)
-    except TypeError:  # an option that cannot be hashed, which deserves a better message
-        return _make_rule(format, method, importance, divisor, threshold)
-
-
-def _make_rule(
-    format: str, method: str | None, importance: bool, divisor: float | None, threshold: float | None
-) -> Rule:
     spec, choices = find_format(format), methods(format, importance=importance)
     if method is not None and not isinstance(method, str):
         raise TypeError(f"method is a name such as {choices[0]!r}, not {type(method).__name__}")
@@ -92,9 +82,6 @@ def _make_rule(
     searches = importance or spec.has_sub_scales or name in ("rmse", "mad", "weighted") or format == "iq4_nl"
     rule = ffi.new("pq_rule *", (getattr(lib, f"PQ_{name.upper()}"), parameter))
     return Rule(name, rule, 3.0 if searches else 0.1)
-
-
-_cached_rule = functools.lru_cache(maxsize=256)(_make_rule)
 
 
 def prepare_importance(importance: object, spec: Format, shape: tuple[int, ...]) -> Floats:

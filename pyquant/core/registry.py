@@ -35,7 +35,7 @@ class Format(NamedTuple):
                 f"the last axis of shape {shape} is {shape[-1]}, which is not a multiple of {self.name}'s "
                 f"block size, {self.block_size}; pad it, or use a format whose blocks divide it"
             )
-        return shape[:-1] + (shape[-1] // self.block_size * self.block_bytes,)  # noqa: RUF005 - quicker
+        return (*shape[:-1], shape[-1] // self.block_size * self.block_bytes)
 
 
 def _describe(index: int) -> Format:
@@ -64,8 +64,6 @@ def formats() -> list[str]:
 
 
 def find_format(format: FormatLike) -> Format:
-    if type(format) is str and format in FORMATS:
-        return FORMATS[format]
     name = format.name if isinstance(format, Enum) else format
     if not isinstance(name, str):
         raise TypeError(f"a format is a name such as 'q4_0', not {type(format).__name__}")

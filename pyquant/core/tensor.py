@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from .._native import ffi
@@ -73,7 +74,7 @@ class Quantized:
         return np.asarray(codec.dequantize(self), dtype)
 
     def __matmul__(self, x: Any) -> Floats:
-        if type(x) is np.ndarray and x.ndim == 1:
+        if type(x) is ndarray and x.ndim == 1:
             return matmul.linear(x, self)
         return matmul.weights_times(self, x)
 
