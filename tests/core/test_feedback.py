@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+import pyquant
+from pyquant.core.fields import split
+
+
+@pytest.fixture
+def hessian(normal):
+    """Of inputs that are correlated, and of unequal sizes."""
+    x = (normal(2000, 32) @ normal(32, 512) + 2 * normal(2000, 512)) * np.exp(normal(512) / 2)
+    return x.T @ x
+
+
+def cost(w, q, hessian):
+    error = np.asarray(q, np.float64) - w
+    return np.sum(error @ hessian * error)
+
+
+def test_feedback_beats_importance(format, normal, hessian):
+    w = normal(8, 512)
+    method = pyquant.methods(format, importance=True)[0]
+    weighted = pyquant.quantize(w, format, importance=hessian.diagonal(), method=method)
+    kept = pyquant.quantize(w, format, hessian=hessian, method=method)
+    searched = pyquant.quantize(w, format, hessian=hessian)
+    assert cost(w, searched, hessian) <= cost(w, kept, hessian) < 0.7 * cost(w, weighted, hessian)
+
+
+def test_with_a_method_it_is_gptq_on_that_methods_scales(normal, hessian):
+    """GPTQ as its paper has it: the inverse Hessian loses one column at a time."""
+    w, h = normal(4, 64).astype(np.float64), hessian[:64, :64].astype(np.float64)
+    energy = np.geomspace(4, 1, 64)  # falling, so that columns are taken in order
+    h *= np.outer(*[np.sqrt(energy / h.diagonal())] * 2)
+    actual = pyquant.quantize(w, "q4_0", hessian=h, method="full_range")
+    scales = split(pyquant.quantize(w, "q4_0", method="full_range")).scales
+    inverse = np.linalg.inv(h + 0.01 * np.diag(energy))
+    for j in range(64):
+        rounded = np.clip(np.rint(w[:, j] / scales[:, j // 32]), -8, 7) * scales[:, j // 32]
+        w -= np.outer((w[:, j] - rounded) / inverse[j, j], inverse[j])
+        inverse -= np.outer(inverse[:, j], inverse[j]) / inverse[j, j]
+    np.testing.assert_allclose(np.asarray(actual), w, atol=1e-6)
+
+
+def test_threads_layout_and_the_hessians_size_change_no_byte(isa, normal, hessian):
+    w = normal(2, 17, 512).astype(np.float16)
+    expected = pyquant.quantize(w.astype(np.float32), "q4_k", hessian=hessian, threads=1, isa="scalar")
+    actual = pyquant.quantize(np.asfortranarray(w), "q4_k", hessian=hessian * 2.0**40, threads=3, isa=isa)
+    assert np.array_equal(actual.data, expected.data)
+
+
+def test_degenerate_input_gives_sane_weights(format, normal):
+    w = normal(4, 256) * np.float32([[1], [0], [1e-30], [1e4]])
+    few = normal(3, 256) * (np.arange(256) > 40)  # dead inputs, and fewer tokens than columns
+    plain = np.linalg.norm(np.asarray(pyquant.quantize(w, format)) - w, axis=1)
+    for hessian in (np.zeros((256, 256)), few.T @ few):
+        errors = np.linalg.norm(np.asarray(pyquant.quantize(w, format, hessian=hessian)) - w, axis=1)
+        assert (errors <= 3 * plain + 1e-6).all()
+    assert pyquant.quantize(w[:0], format, hessian=np.eye(256)).shape == (0, 256)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"hessian": np.eye(64)}, r"shape \(32, 32\)"),
+        ({"hessian": np.full((32, 32), np.nan)}, "NaN"),
+        ({"hessian": -np.eye(32)}, "positive semi-definite"),
+        ({"hessian": np.eye(32), "importance": np.ones(32)}, "not both"),
+        ({"hessian": np.eye(32), "x": np.full((1, 32), np.inf)}, r"x\[0, 0\] is inf"),
+    ],
+)
+def test_bad_input_is_refused(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        pyquant.quantize(**{"x": np.ones((1, 32)), "format": "q4_0"} | options)
