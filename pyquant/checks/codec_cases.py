@@ -90,7 +90,7 @@ def quantize(rng: Generator, spec: Format) -> Cases:
                 yield case(rule, weighed, draw(*rng.integers(1, (10, 4))))
             # What must be refused, and what only some formats have a scale for.
             for value in (np.nan, np.inf, 10 ** rng.uniform(4.5, 7.5), 10 ** rng.uniform(7.5, 38)):
-                x = draw(int(rng.integers(1, 12)), 2)
+                x = draw(int(rng.integers(1, 10 + 1280 // spec.block_size)), 2)
                 x.flat[rng.integers(x.size, size=rng.integers(1, 3))] = value * rng.choice([-1, 1])
                 yield case(rule, weighed, x)
 

@@ -168,6 +168,10 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     yield from sized(_ROWS, _TOKENS, few).cases(*every_token, *every_row)
     for blocks in range(1, 10 if spec.block_size < 256 else 4):
         yield from sized(17, 5, blocks).cases((17, 1))
+    # A token or two may go along the rows as a dot does, or take several tiles of panels at once.
+    for blocks in range(10, 560 // spec.block_size + 1):
+        yield from sized(3, 1, blocks).cases()
+    yield from sized(209, 4, few).cases((209, 1), (192, 2), (144, 3))
     chunk = _CHUNK // spec.block_size
     yield from sized(33, 34, chunk + few).cases((33, 1), (33, 2), (32, 7), (17, 13))
     yield from sized(65, 2, 2 * chunk).cases((65, 1))
@@ -178,9 +182,10 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     level[:2] = [[1], [-1]]
     extremes = np.tile(inputs.extreme_blocks(rng, spec, 3), (3, 1))
     yield from product(extremes, level).cases((21, 1), (21, 4))
-    yield from product(inputs.wild_blocks(rng, spec, 35, 3), inputs.activations(rng, 34, columns)).cases(
-        (35, 2)
-    )
+    for most_tokens in (2, 8, _TOKENS):
+        rows, tokens, blocks = rng.integers(1, (70, most_tokens + 1, 1024 // spec.block_size))
+        x = inputs.activations(rng, tokens, blocks * spec.block_size)
+        yield from product(inputs.wild_blocks(rng, spec, rows, blocks), x).cases()
     scales = [16.0, 10 ** rng.uniform(-1, 3)] if int8 else []
     for static_scale in scales:
         yield from sized(19, 34, 3, static_scale).cases((19, 1))

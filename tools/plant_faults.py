@@ -1,0 +1,211 @@
+"""Proves that `pyquant verify` can fail: it must catch each fault planted in a copy of the kernels.
+
+    python tools/plant_faults.py              # all of them
+    python tools/plant_faults.py --quick      # a few, as CI does
+    python tools/plant_faults.py nibbles      # those whose names hold a word
+
+It needs gcc or clang, and a CPU with AVX2 or NEON.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import platform
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from cffi import FFI
+
+PROJECT = Path(__file__).resolve().parents[1]
+SETUP = runpy.run_path(str(PROJECT / "setup.py"))
+ISA = "avx2" if platform.machine() == "x86_64" else "neon"
+# Unoptimised, with no copy of the shared loops for each format, an ISA compiles in under a second.
+QUICK_BUILD = ["-O0", "-Dalways_inline=unused", "-w"]
+
+
+class Fault(NamedTuple):
+    name: str
+    kernel: str  # the operation and the format that must fail
+    file: str  # in csrc
+    right: str  # occurs there once, whatever its spaces
+    wrong: str
+    quick: bool = False
+
+    def planted(self, source: str) -> str:
+        text, count = re.subn(r"\s*".join(map(re.escape, self.right.split())), lambda _: self.wrong, source)
+        if count != 1:
+            raise ValueError(f"{self.name}: {self.right!r} occurs {count} times in {self.file}, not once")
+        return text
+
+
+# fmt: off
+FAULTS = [
+    # Rounding
+    Fault("scale rounded toward zero", "quantize q4_0", "x86/v256.h",
+          "_MM_FROUND_TO_NEAREST_INT", "_MM_FROUND_TO_ZERO"),
+    Fault("fused multiply-add", "quantize q4_0", "vector/direct.h",
+          "i_truncate(f_add(v, f_set(", "i_truncate(f_fma(x, multiplier, f_set(", quick=True),
+    Fault("0.49999997 rounded up", "quantize q8_0", "vector/direct.h", "0.49999997f", "0.5f"),
+    Fault("activations truncated", "linear q4_0", "vector/activations.h", "i_round(", "i_truncate("),
+    Fault("bfloat16 ties rounded down", "convert q4_0", "vector/convert.h",
+          "i_and(high, i_set(1))", "i_set(0)"),
+    Fault("exponent not rounded as log2f", "quantize mxfp4", "vector/rules.h", "1.442695f", "1e9f"),
+    Fault("last extreme sets the sign", "quantize q4_0", "vector/searches.h",
+          "for (int i = n - 1; i >= 0; i--)", "for (int i = 0; i < n; i++)"),
+    # Bits in the wrong place
+    Fault("nibbles swapped in a row", "dequantize q4_0", "vector/row.h",
+          "shifts[4 * q + i] = field.shift;", "shifts[4 * q + i] = field.shift ^ 4;", quick=True),
+    Fault("nibbles swapped in a panel", "linear q4_0", "vector/panel.h",
+          "inner.shift - up", "4 - inner.shift"),
+    Fault("fifth bit written from the fourth", "quantize q5_0", "vector/batch.h",
+          "f->codes.high, f->codes.low.bits,", "f->codes.high, 3,"),
+    Fault("unsigned sub-scales", "dequantize q6_k", "vector/row.h",
+          "i_right_signed(placed, 24)", "i_right(placed, 24)"),
+    # Tails and edges
+    Fault("tail dropped from a dot", "dot_q8_0 q4_0", "vector/dot.h",
+          "at < columns; at += STEP_COLUMNS, a += step_bytes(f), b",
+          "at + STEP_COLUMNS <= columns; at += STEP_COLUMNS, a += step_bytes(f), b"),
+    Fault("tail of one dropped from convert", "convert q4_0", "vector/convert.h",
+          "if (count)", "if (count > 1)"),
+    Fault("one-byte over-read", "dequantize q4_0", "vector/row.h",
+          "memset(side, 0,", "(void)((const volatile uint8_t *)p)[row_bytes(f, columns)]; memset(side, 0,",
+          quick=True),
+    Fault("one-byte under-read", "dot_float q4_0", "vector/row.h",
+          "memset(side, 0,", "(void)((const volatile uint8_t *)p)[-1]; memset(side, 0,"),
+    Fault("one-byte over-write", "convert q4_0", "vector/convert.h",
+          "memcpy(out, last, count * dtype_bytes(to))", "memcpy(out, last, count * dtype_bytes(to) + 1)"),
+    Fault("last panel packed in place", "linear q4_1", "linear.c", "+ PACK_OVERREAD <=", "<="),
+    Fault("half a slice written past the end", "dequantize q4_2", "vector/dot.h",
+          "column >= columns", "column > columns"),
+    Fault("aligned load", "dot_float q4_0", "x86/common.h",
+          "MM(loadu_ps)((const float *)p)", "*(const volatile vf *)p"),
+    Fault("sum restarted in each chunk", "linear q4_0", "linear.c", "column ? tile.y :", "false ? tile.y :"),
+    Fault("second round of tokens misplaced", "linear q4_0", "linear.c",
+          "(float *)y + t * w->rows", "(float *)y"),
+    Fault("all threads write the first rows", "quantize q4_0", "codec.c",
+          "c->out + first *", "c->out + 0 *"),
+    # Saturation
+    Fault("16-bit sums saturate in a tile", "linear q5_0", "x86/common.h",
+          "INT16_MAX / (2 * reach * 128)", "8"),
+    Fault("16-bit sums saturate in a dot", "dot_q8_0 q8_0", "x86/common.h",
+          "largest <= INT16_MAX", "largest"),
+    Fault("-128 negated", "dot_q8_0 q8_0", "vector/dot.h", "? ANY_BYTES", "? WIDE_CODES", quick=True),
+    Fault("top code not clamped", "quantize q4_0", "vector/batch.h", "bits_of(f->codes) < 8", "false"),
+    Fault("static scale not clipped", "linear q4_0", "vector/activations.h", "f_set(-127)", "f_set(-128)"),
+    # Scales
+    Fault("activation scale off by 1 in 10,000", "linear q4_0", "vector/activations.h",
+          "f_div(bounded, f_set(127))", "f_div(bounded, f_set(127.01f))", quick=True),
+    Fault("sub-offset with the wrong sign", "dot_q8_0 q4_k", "vector/row.h", "f_negate(stored)", "stored"),
+    Fault("offset left out of float products", "linear_float q4_1", "vector/tiles.h",
+          "f_load(w.offset) : f_zero()", "f_zero() : f_zero()"),
+    Fault("subnormal scale flushed", "dequantize mxfp4", "vector/basics.h",
+          "subnormal, normal)", "i_set(0), normal)"),
+    Fault("importance of the first block", "quantize q4_k", "vector/quantize.h",
+          "rule->importance + block * f->size", "rule->importance"),
+    Fault("threshold ignored", "quantize q4_0", "vector/rules.h", "f_set(rule->parameter)", "f_set(64)"),
+    # What is not a number
+    Fault("NaN activation lost", "linear q4_0", "vector/activations.h",
+          "scale, f_set(NAN)", "scale, f_zero()"),
+    Fault("infinite scale accepted", "quantize q4_0", "vector/batch.h", "f_set(0x7c00)", "f_set(0x7c01)"),
+    Fault("sum runs on into the next row", "linear q4_0", "vector/matvec.h", "left >= LANES * SLICE", "true"),
+    Fault("illegal instruction", "pack q4_0", "vector/panel.h",
+          "vi words[MAX_BLOCK_BYTES / 4];", "__builtin_trap(); vi words[MAX_BLOCK_BYTES / 4];"),
+    # The reference itself, which NumPy and the known answers must catch
+    Fault("reference: wrong level", "dequantize iq4_nl", "formats.h", "-104, -83", "-104, -84"),
+    Fault("reference: a shorter search", "quantize q4_k", "tuning.h", "0.1f, 20,", "0.1f, 19,"),
+    Fault("reference: bias left out", "linear q4_0", "scalar/products.c", "job->bias ?", "false ?"),
+]
+# fmt: on
+
+
+class Copy:
+    """The package and its C in a scratch folder, with one vector ISA."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        for name in ("csrc", "pyquant"):
+            shutil.copytree(PROJECT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
+        ffi = FFI()
+        ffi.cdef(SETUP["declarations"](PROJECT / "csrc/pyquant.h"))
+        ffi.set_source("pyquant._native", '#include "pyquant.h"')
+        with contextlib.redirect_stdout(None):
+            ffi.emit_c_code(str(folder / "_native.c"))
+        self.flags = dict(SETUP["sources"]({ISA: SETUP["ISAS"][ISA].flags.split()}))
+        self.vector_source = next(iter(self.flags))
+        self.flags[Path("_native.c")] = [f"-I{sysconfig.get_path('include')}", "-fvisibility=default"]
+        self.sound = {source: self.compile(source, "sound") for source in self.flags}
+
+    def cc(self, *words: object) -> None:
+        command = [*shlex.split(os.environ.get("CC", "cc")), *SETUP["FLAGS"], *map(str, words)]
+        subprocess.run(command, cwd=self.folder, check=True)
+
+    def compile(self, source: Path, tag: str) -> Path:
+        target = source.with_suffix(f".{tag}.o")
+        self.cc(*self.flags[source], *QUICK_BUILD, "-fPIC", "-Icsrc", "-c", source, "-o", target)
+        return target
+
+    def failures(self, touched: list[Path], operation: str, format: str) -> list[dict[str, str]]:
+        objects = self.sound | {source: self.compile(source, "faulty") for source in touched}
+        loose = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+        self.cc("-shared", *loose, *objects.values(), "-pthread", "-lm", "-o", "pyquant/_native.abi3.so")
+        options = ["--json", "--op", operation, "--format", format, "--require", ISA]
+        command = [sys.executable, "-m", "pyquant", "verify", *options]
+        report = json.loads(subprocess.run(command, cwd=self.folder, stdout=subprocess.PIPE).stdout)
+        if report["missing"]:
+            sys.exit(f"{ISA} did not run: {report['missing'][ISA]}")
+        return [result for result in report["results"] if result["status"] == "failed"]
+
+    def catch(self, fault: Fault) -> str | None:
+        """What the verifier says of the fault, if it notices."""
+        path, in_reference = Path("csrc", fault.file), fault.name.startswith("reference")
+        touched = [path] if path.suffix == ".c" else [*self.flags] if in_reference else [self.vector_source]
+        original = (self.folder / path).read_text()
+        (self.folder / path).write_text(fault.planted(original))
+        failures = self.failures(touched, *fault.kernel.split())
+        (self.folder / path).write_text(original)
+        return next((f["problem"] for f in failures if f["isa"] == ("scalar" if in_reference else ISA)), None)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*", help="plant only the faults whose names hold one of these")
+    parser.add_argument("--quick", action="store_true", help="plant only a few")
+    args = parser.parse_args()
+    faults = [
+        fault
+        for fault in FAULTS
+        if (fault.quick or not args.quick)
+        and any(word in fault.name for word in args.words or [""])
+        and (ISA == "avx2" or not fault.file.startswith("x86/"))
+    ]
+    if not faults:
+        parser.error("no fault has such a name")
+    os.chdir(PROJECT)
+    caught = 0
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = Copy(Path(scratch))
+        for kernel in {fault.kernel for fault in faults}:  # so that a failure is the fault's doing
+            if failures := copy.failures([], *kernel.split()):
+                sys.exit(f"with no fault planted, {failures[0]['message']}")
+        for fault in faults:
+            problem = copy.catch(fault)
+            caught += problem is not None
+            print(
+                f"{'caught' if problem else 'MISSED'}  {fault.name:<36}  {fault.kernel:<18}  {problem or ''}",
+                flush=True,
+            )
+    print(f"{caught} of {len(faults)} faults were caught on {ISA}")
+    return int(caught < len(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
