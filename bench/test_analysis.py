@@ -32,12 +32,19 @@ def our_stats(x, q, threads=None):
     return pyquant.error_stats(x, q, threads=threads).to_dict()
 
 
-def numpy_stats(x, q):
-    """As quick as NumPy gets: float32 throughout, BLAS for the sums, and pyquant's decoder."""
+def select(errors, percents):
+    """Percentiles by one in-place partition each, which NumPy vectorises, unlike np.percentile's several."""
+    for percent in percents:
+        errors.partition(rank := (errors.size - 1) * percent // 100)
+        yield errors[rank]
+
+
+def numpy_stats(x, q, percentiles=np.percentile):
+    """Float32 throughout, BLAS for the sums, and pyquant's decoder."""
     x, y = np.asarray(x, np.float32).ravel(), pyquant.dequantize(q).ravel()
     errors = np.abs(x - y)
     xx, dd = float(x @ x), float(errors @ errors)
-    median, p95 = np.percentile(errors, [50, 95])
+    median, p95 = percentiles(errors, [50, 95])
     sums = {"rmse": (dd / x.size) ** 0.5, "relative_rmse": (dd / xx) ** 0.5, "max_error": errors.max()}
     return {**sums, "median": median, "p95": p95, "cosine": x @ y / (xx * float(y @ y)) ** 0.5}
 
@@ -85,7 +92,8 @@ def time_stats(x, format, rounds=3):
     ours, theirs = our_stats(x, q), numpy_stats(x, q)
     assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=0.01)
     runs = {"1": partial(our_stats, x, q, 1), "2": partial(our_stats, x, q, 2)}
-    return race({**runs, "numpy": partial(numpy_stats, x, q)}, rounds)
+    rivals = {"numpy": partial(numpy_stats, x, q), "partition": partial(numpy_stats, x, q, select)}
+    return race({**runs, **rivals}, rounds)
 
 
 def time_compare(a, b, rounds=3):
@@ -149,13 +157,13 @@ def main():
     rows = []
     with threadpool_limits(1):
         for name, x, other in cases(shapes):
-            s = timer(x, other)
-            times = (f"{s[side] / x.size * 1e9:.2f}" for side in ("1", "2", "numpy"))
-            rows.append((name, *times, f"{s['numpy'] / s['1']:.1f}x", f"{s['numpy'] / s['2']:.1f}x"))
+            s = timer(x, other, 5)
+            times = (f"{seconds / x.size * 1e9:.2f}" for seconds in s.values())
+            rows.append((name, f"{s['numpy'] / s['2']:.1f}x", *times))
         if args.call == "compare":
             a, b = weights(shapes[-1]), weights(shapes[-1])
-            rows.append((f"only reading {a.shape}", f"{time_reading(a, b) / a.size * 1e9:.2f}"))
-    print_table(("ns per value", "1 thread", "2 threads", "NumPy", "ratio, 1", "ratio, 2"), rows)
+            rows.append((f"only reading {a.shape}", "", f"{time_reading(a, b) / a.size * 1e9:.2f}"))
+    print_table(("case", "NumPy / 2 threads", "ns a value: 1 thread", "2 threads", *list(s)[2:]), rows)
 
 
 if __name__ == "__main__":

@@ -142,7 +142,7 @@ static double allowance(const scan_job *job, const tile *t, size_t first, size_t
            (tolerance->of_row > 0 ? greater(tolerance->of_row, GIVEN_UP) * sums[PQ_MAX_ABS_A] : 0);
 }
 
-static void judge_row(const pq_tolerance *tolerance, const double *sums, size_t count, double allowed,
+INLINE void judge_row(const pq_tolerance *tolerance, const double *sums, size_t count, double allowed,
                       uint8_t *verdict, pq_totals *totals) {
     const double larger = greater(sums[PQ_SUM_AA], sums[PQ_SUM_BB]);
     const double lesser = sums[PQ_SUM_AA] < larger ? sums[PQ_SUM_AA] : sums[PQ_SUM_BB];

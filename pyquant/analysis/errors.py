@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._native import ffi, lib
-from ..core.arrays import Array
+from ..core.arrays import DTYPE_IDS, Array
 from ..core.registry import find_isa
 from ..core.threads import thread_count
 from .operands import CHUNK, Operand, as_operand, place
@@ -117,7 +117,10 @@ def error_stats(x: Any, q: Any, *, threads: int | None = None) -> ErrorStats:
     count, isa = thread_count(threads, min(a.size, CHUNK) * SCAN_NS), find_isa(None)
     totals, histograms = Totals(), np.zeros((count, _BINS), np.int64)
     pointer = ffi.from_buffer("uint64_t[]", histograms)
-    for chunk in chunks(a, b):
+    copied = any(
+        isinstance(s, np.ndarray) and not (s.flags.c_contiguous and s.dtype in DTYPE_IDS) for s in (a, b)
+    )
+    for chunk in chunks(a, b, CHUNK if copied else 4 * CHUNK):  # fewer chunks wake the threads less often
         first, second = map(Source, chunk)
         start = totals.size
         totals.add(lib.pq_count_errors(isa, first.c, second.c, chunk[0].size, pointer, count), chunk[0].size)

@@ -165,7 +165,8 @@ def _judge_rows(
     report.failing_rows, report.garbage_rows = failing.result(), garbage.result()
     if a.size:
         report.worst_row = place(worst_row, a.shape[:-1])
-        sums = (add_up(take(a, report.worst_row), take(b, report.worst_row)) if a.ndim > 1 else totals).sums
+        worst = take(a, report.worst_row), take(b, report.worst_row)
+        sums = (add_up(*worst) if a.size > columns else totals).sums
         report.expected.worst_row_sum, report.actual.worst_row_sum = sums[lib.PQ_SUM_A], sums[lib.PQ_SUM_B]
     return totals
 

@@ -11,7 +11,7 @@ from ..core.arrays import Array, address, contiguous, dtype_id
 from ..core.registry import find_isa
 from ..core.tensor import QTensor
 from ..core.threads import thread_count
-from .operands import FLOATS, Operand, cuts, take, type_name
+from .operands import CHUNK, FLOATS, Operand, cuts, take, type_name
 
 SCAN_NS = 0.3  # per pair of values
 
@@ -58,8 +58,8 @@ class Source:
         self.c = ffi.new(_VALUES, (self._pointer, *kind))
 
 
-def chunks(a: Operand, b: Operand) -> Iterator[tuple[Operand, Operand]]:
-    return ((take(a, index), take(b, index)) for index in cuts(a.shape))
+def chunks(a: Operand, b: Operand, limit: int = CHUNK) -> Iterator[tuple[Operand, Operand]]:
+    return ((take(a, index), take(b, index)) for index in cuts(a.shape, limit))
 
 
 def judge(a: Operand, b: Operand, tolerance: Any, totals: Totals, threads: int | None) -> tuple[Array, Array]:

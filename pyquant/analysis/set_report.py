@@ -179,7 +179,9 @@ class SetReport(Report):
         return lines
 
     def _kind_lines(self) -> list[str]:
-        kinds = sorted(self.kinds.items(), key=lambda item: not item[1].failed)
+        kinds = sorted(
+            self.kinds.items(), key=lambda item: -math.inf if item[1].failed else -item[1].max_relative_l2
+        )
         shown = kinds[:_KINDS_SHOWN]
         width = max(len("kind"), *(len(kind) for kind, _ in shown))
         row = f"{{:{width}}}  {{:>6}}  {{:>6}}  {{:>9}}  {{:>9}}  {{:>11}}  {{}}".format

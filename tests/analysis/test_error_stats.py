@@ -71,7 +71,7 @@ def test_adding_is_concatenating():
 
 
 def test_chunks_and_threads_change_nothing():
-    x = np.tile(weights(4096), 1100)
+    x = np.tile(weights(4096), 1100).astype(">f4")
     q = pyquant.QTensor(np.tile(pyquant.quantize(x[:4096], "q8_0").data, 1100), "q8_0", x.shape)
     one, three = (pyquant.error_stats(x, q, threads=threads) for threads in (1, 3))
     assert one.to_dict() == three.to_dict()
