@@ -12,8 +12,8 @@
     X(q4_1)                                                                                                  \
     X(q5_0)                                                                                                  \
     X(q5_1)                                                                                                  \
-    X(q8_0) X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(iq4_nl) X(iq4_xs) X(mxfp4) X(q2_0) X(q4_2) X(q4_3)     \
-        X(q3_0)
+    X(q8_0)                                                                                                  \
+    X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(iq4_nl) X(iq4_xs) X(mxfp4) X(q2_0) X(q4_2) X(q4_3) X(q3_0)
 
 #define FORMAT_ID(name) PQ_##name,
 typedef enum { PQ_FORMATS(FORMAT_ID) PQ_FORMAT_COUNT } pq_format;

@@ -70,6 +70,8 @@ typedef struct {
 
 // ---- The table. A NULL kernel is inherited from the ISA's fallback.
 
+typedef double pq_dot_kernel(const uint8_t *a, const uint8_t *b, size_t columns);
+
 typedef struct {
     // Writes ggml's layout. Returns NO_BLOCK or the first bad block. Bit-identical on every ISA.
     size_t (*quantize)(const pq_rule *rule, const uint8_t *x, pq_dtype dtype, size_t rows, size_t columns,
@@ -77,9 +79,7 @@ typedef struct {
     // Bit-identical on every ISA, but for the payload of a NaN.
     void (*dequantize)(const uint8_t *data, size_t blocks, float *out);
     // One row times q8_0 blocks, blocks of its own format, or floats.
-    double (*dot_q8_0)(const uint8_t *a, const uint8_t *b, size_t columns);
-    double (*dot_self)(const uint8_t *a, const uint8_t *b, size_t columns);
-    double (*dot_float)(const uint8_t *a, const uint8_t *b, size_t columns);
+    pq_dot_kernel *dot_q8_0, *dot_self, *dot_float;
     // Turns `blocks` blocks of `lanes` rows into a panel, and back. Reads up to PACK_OVERREAD past a row.
     void (*pack)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel);
     void (*unpack)(const uint8_t *panel, size_t blocks, uint8_t *rows, size_t stride);

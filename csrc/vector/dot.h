@@ -33,9 +33,8 @@ INLINE double total_of(const vf total[4]) {
     return f_sum(f_add(f_add(total[0], total[1]), f_add(total[2], total[3])));
 }
 
-// Adds the products of a's weights with `count` floats.
-INLINE void add_float_products(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns,
-                               vf total[4]) {
+INLINE double dot_float(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns) {
+    vf total[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
     for (size_t at = 0; at < columns; at += STEP_COLUMNS, a += step_bytes(f)) {
         const size_t count = min_size(STEP_COLUMNS, columns - at);
         uint8_t side[MAX_STEP_BYTES];
@@ -53,18 +52,12 @@ INLINE void add_float_products(const pq_layout *f, const uint8_t *a, const uint8
             }
         }
     }
-}
-
-INLINE double dot_float(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns) {
-    vf total[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
-    add_float_products(f, a, b, columns, total);
     return total_of(total);
 }
 
 // For two rows that do not suit dot_int8: decodes b a piece at a time, with kernels that exist anyway.
 INLINE double dot_decoded(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns,
-                          void (*decode)(const uint8_t *, size_t, float *),
-                          double (*dot)(const uint8_t *, const uint8_t *, size_t)) {
+                          void (*decode)(const uint8_t *, size_t, float *), pq_dot_kernel *dot) {
     enum { PIECE = 2048 };
     vf floats[PIECE / LANES];
     floats[0] = f_zero(); // only to show gcc that it is written

@@ -27,7 +27,17 @@
 #define BUILT_FORMATS PQ_FORMATS
 #endif
 
+extern const pq_kernels JOIN(pq_kernels_, FALLBACK);
+
 // ---- Kernels that multiply in int8
+
+#ifdef INT8_ONLY
+#define DECLARE_DECODED_DOT(name)
+#define DECODED_DOT(name) JOIN(pq_kernels_, FALLBACK).formats[PQ_##name].dot_self
+#else
+#define DECLARE_DECODED_DOT(name) static pq_dot_kernel KERNEL(dot_decoded, name);
+#define DECODED_DOT(name) KERNEL(dot_decoded, name)
+#endif
 
 #define TILE_NAME(kind, panels, tokens, name) KERNEL(kind##_##panels##x##tokens, name)
 #define DEFINE_TILE(kind, panels, tokens, name)                                                              \
@@ -42,6 +52,12 @@ enum { packed_is_expanded = false, expanded_is_expanded = true };
     static double KERNEL(dot, name)(const uint8_t *a, const uint8_t *b, size_t columns) {                    \
         return dot_int8(LAYOUT(name), LAYOUT(q8_0), a, b, columns);                                          \
     }                                                                                                        \
+    DECLARE_DECODED_DOT(name)                                                                                \
+    static double KERNEL(dot_self, name)(const uint8_t *a, const uint8_t *b, size_t columns) {               \
+        if (PQ_##name == PQ_q8_0) return KERNEL(dot, name)(a, b, columns);                                   \
+        if (!suits_int8(LAYOUT(name))) return DECODED_DOT(name)(a, b, columns);                              \
+        return dot_int8(LAYOUT(name), LAYOUT(name), a, b, columns);                                          \
+    }                                                                                                        \
     static void KERNEL(matvec, name)(const uint8_t *w, size_t rows, size_t columns, const uint8_t *end,      \
                                      const uint8_t *x, const float *bias, float *y) {                        \
         matvec(LAYOUT(name), w, rows, columns, end, x, bias, y);                                             \
@@ -54,7 +70,8 @@ enum { packed_is_expanded = false, expanded_is_expanded = true };
         KERNEL(expand, name), EXPAND_CHUNK, EXPAND_FROM, {INT8_SHAPES(TILE_ROW, name)}};
 
 #define INT8_SLOTS(name)                                                                                     \
-    .dot_q8_0 = KERNEL(dot, name), .matvec = KERNEL(matvec, name), .int8_product = &KERNEL(int8_product, name)
+    .dot_q8_0 = KERNEL(dot, name), .dot_self = KERNEL(dot_self, name), .matvec = KERNEL(matvec, name),       \
+    .int8_product = &KERNEL(int8_product, name)
 
 BUILT_FORMATS(DEFINE_INT8)
 
@@ -81,9 +98,7 @@ FLOAT_SHAPES(DEFINE_FLOAT_TILE)
     NOINLINE double KERNEL(dot_float, name)(const uint8_t *a, const uint8_t *b, size_t columns) {            \
         return dot_float(LAYOUT(name), a, b, columns);                                                       \
     }                                                                                                        \
-    static double KERNEL(dot_self, name)(const uint8_t *a, const uint8_t *b, size_t columns) {               \
-        if (PQ_##name == PQ_q8_0) return KERNEL(dot, name)(a, b, columns);                                   \
-        if (suits_int8(LAYOUT(name))) return dot_int8(LAYOUT(name), LAYOUT(name), a, b, columns);            \
+    static double KERNEL(dot_decoded, name)(const uint8_t *a, const uint8_t *b, size_t columns) {            \
         return dot_decoded(LAYOUT(name), a, b, columns, KERNEL(dequantize, name), KERNEL(dot_float, name));  \
     }                                                                                                        \
     static void KERNEL(pack, name)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel) {      \
@@ -101,14 +116,11 @@ BUILT_FORMATS(DEFINE_REST)
     [PQ_##name] = {INT8_SLOTS(name),                                                                         \
                    .quantize = KERNEL(quantize, name),                                                       \
                    .dequantize = KERNEL(dequantize, name),                                                   \
-                   .dot_self = KERNEL(dot_self, name),                                                       \
                    .dot_float = KERNEL(dot_float, name),                                                     \
                    .pack = KERNEL(pack, name),                                                               \
                    .unpack = KERNEL(unpack, name),                                                           \
                    .float_product = &KERNEL(float_product, name)},
 #endif
-
-extern const pq_kernels JOIN(pq_kernels_, FALLBACK);
 
 const pq_kernels JOIN(pq_kernels_, ISA) = {
     .fallback = &JOIN(pq_kernels_, FALLBACK),

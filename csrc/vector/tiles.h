@@ -112,8 +112,9 @@ INLINE void float_tile(const pq_tile *tile, int panels, int tokens) {
     const uint8_t *span = tile->w, *x = tile->x;
     const size_t stride = tile->w_stride, x_stride = tile->x_stride;
     const vi bias = b_set(bias_of(f));
-    totals y;
-    start_totals(y, tile, panels, tokens);
+    totals y, start;
+    EACH(t, tokens)
+        EACH(p, panels) y[p][t] = f_zero();
     for (size_t left = tile->columns / span_of(f); left; left--, span += expanded_bytes(f)) {
         vf scale[MAX_TILE_PANELS], offset[MAX_TILE_PANELS];
         EACH(p, panels) {
@@ -137,5 +138,9 @@ INLINE void float_tile(const pq_tile *tile, int panels, int tokens) {
             }
         }
     }
+    // Added last, so that each chunk's many small terms meet a small sum.
+    start_totals(start, tile, panels, tokens);
+    EACH(t, tokens)
+        EACH(p, panels) y[p][t] = f_add(y[p][t], start[p][t]);
     store_totals(y, tile, panels, tokens);
 }

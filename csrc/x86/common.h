@@ -44,7 +44,8 @@ INLINE vi b_narrow(vi a, vi b, vi c, vi d) {
 
 #if LANES < 16
 INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
-    return i_or(v, i_and(MM(cmpeq_epi8)(i_and(bytes, bit), bit), value));
+    // psignb gives 0 where the bit is clear. It negates where the bit is the top one, so that is done twice.
+    return i_or(v, MM(sign_epi8)(MM(sign_epi8)(value, bit), i_and(bytes, bit)));
 }
 INLINE vm m_and(vm a, vm b) { return MM(and_ps)(a, b); }
 INLINE vm m_or(vm a, vm b) { return MM(or_ps)(a, b); }

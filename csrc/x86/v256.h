@@ -64,8 +64,7 @@ INLINE void q_swap(vi v[QUADS]) {
 }
 
 INLINE void q_gather_pairs(const uint8_t *p, const int at[QUADS], vi pair[2]) {
-    EACH(q, QUADS) pair[q] = i_load(p + at[q]);
-    q_swap(pair);
+    EACH(half, 2) pair[half] = two_quads(p + at[0] + 16 * half, p + at[1] + 16 * half);
 }
 
 INLINE vi q_load(const uint8_t *p, size_t stride) { return two_quads(p, p + stride); }
