@@ -45,7 +45,8 @@ def dtype_id(dtype: np.dtype[Any], what: str) -> int:
 
 
 def float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    return bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
+    found: np.dtype[Any] = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
+    return found
 
 
 def as_array(x: object, what: str) -> Array:

@@ -107,7 +107,7 @@ class Transposed:
     def __matmul__(self, x: Any) -> Floats:
         if self.T.ndim != 1:
             raise TypeError("w.T @ x would sum across blocks; quantize the transposed weights")
-        return self.T @ x
+        return self.T.__matmul__(x)
 
     def __rmatmul__(self, x: Any) -> Floats:
         return matmul.linear(x, self.T)
