@@ -28,7 +28,7 @@ jobs:
       matrix:
         include:
           - { os: ubuntu-24.04, python: "3.10", require: "avx,avx2" }
-          - { os: ubuntu-24.04, python: "3.14", require: "avx,avx2" }
+          - { os: ubuntu-24.04, python: "3.15", require: "avx,avx2" }
           - { os: ubuntu-24.04-arm, python: "3.13", require: "neon,neon_dotprod,neon_i8mm" }
           - { os: macos-15, python: "3.13", require: "neon,neon_dotprod" }
           - { os: macos-15-intel, python: "3.13", require: "avx,avx2" }

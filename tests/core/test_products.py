@@ -74,7 +74,7 @@ def test_a_static_scale_rounds_and_clips(isa, normal):
 
 
 @pytest.mark.parametrize("activations", ["int8", "float32"])
-def test_a_token_gives_the_same_bits_in_any_batch_packed_or_not(isa, format, activations, normal):
+def test_a_token_gives_the_same_bits_in_any_batch_once_packed(isa, format, activations, normal):
     x, w = normal(41, 256), quantize(normal(19, 256), format)
     options = {"activations": activations, "isa": isa}
     whole = linear(x, w, **options)
