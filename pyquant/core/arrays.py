@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy import ndarray  # by name on hot paths: Python does not cache look-ups in numpy's namespace
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from .._native import ffi, lib
 
@@ -44,7 +44,7 @@ def dtype_id(dtype: np.dtype[Any], what: str) -> int:
     return DTYPE_IDS[dtype]
 
 
-def float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+def float_dtype(dtype: Any) -> np.dtype[Any]:
     found: np.dtype[Any] = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
     return found
 

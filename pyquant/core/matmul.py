@@ -30,7 +30,7 @@ _READ_NS = 0.008
 _TOKEN_NS = {lib.PQ_INT8_PER_BLOCK: 0.003, lib.PQ_INT8_STATIC: 0.003, lib.PQ_KEEP_FLOAT: 0.015}
 _SCALAR_NS = 4
 
-
+# Looked up once, for small calls' sake.
 _PER_BLOCK, _KEEP_FLOAT = lib.PQ_INT8_PER_BLOCK, lib.PQ_KEEP_FLOAT
 _allocate, _linear, _NO_BIAS = np.empty, lib.pq_linear, ffi.NULL
 
@@ -83,7 +83,6 @@ def linear(
     Activations are rounded to int8 with a scale per 32 of them, or as `round(x * activation_scale)` clipped
     to 127. `activations="float32"` keeps them as they are.
     """
-
     isa_id = find_isa(isa)
     is_usual = activations == "int8" and activation_scale is None
     rounding, scale = (_PER_BLOCK, 0.0) if is_usual else _rounding(activations, activation_scale)

@@ -50,7 +50,7 @@ def methods(format: FormatLike, *, importance: bool = False) -> list[str]:
 
 def number(name: str, value: object, low: float, high: float) -> float:
     """An option that is one number: Python's, NumPy's or a tensor of no axes."""
-    if not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0):
+    if not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0) != 0:
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not low <= float(value) <= high:
         raise ValueError(f"{name} must be from {low:g} to {high:g}, not {value}")
