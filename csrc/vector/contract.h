@@ -20,6 +20,7 @@
 // i_load_signed_bytes(p)    LANES bytes, one to a lane
 //
 // b_sub  b_min (unsigned)   on each byte
+// b_field(v, shift, bits)   those bits of each byte, moved down to bit 0
 // b_shuffle(table, index)   each byte is the byte of its own quad of `table` that `index`, 0..15, names
 // b_or_where(v, bytes, bit, value)   sets `value`, clear until now, in each byte where `bytes` has the `bit`
 // b_narrow(a, b, c, d)      in each quad, the lanes of a, then of b, c and d, as bytes clamped to 0..255

@@ -73,7 +73,8 @@ INLINE vi add_panel_plane(const pq_layout *f, pq_plane plane, int up, const uint
         return codes;
     }
     if (plane.run * 8 <= at.length * plane.bits) // every stretch starts at bit 0
-        return i_or(codes, i_and(i_shift_right(word, inner.shift - up), b_set(mask << up)));
+        return up ? i_or(codes, i_and(i_shift_right(word, inner.shift - up), b_set(mask << up)))
+                  : b_field(word, inner.shift, plane.bits);
     const int shift = outer.shift + inner.shift;
     if (plane.bits == 1) return b_or_where(codes, word, b_set(1 << shift), b_set(1 << up));
     return i_or(codes, i_and(i_shift_right(i_right_by(word, shift), -up), b_set(mask << up)));

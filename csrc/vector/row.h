@@ -21,10 +21,14 @@ INLINE const uint8_t *whole_step(const pq_layout *f, const uint8_t *p, size_t co
     return memcpy(side, p, row_bytes(f, columns));
 }
 
-INLINE vi right_each(vi v, const int shifts[LANES]) {
+INLINE bool all_same(const int shifts[LANES]) {
     bool same = true;
     EACH(i, LANES) same &= shifts[i] == shifts[0];
-    return same ? i_shift_right(v, shifts[0]) : i_right_each(v, shifts);
+    return same;
+}
+
+INLINE vi right_each(vi v, const int shifts[LANES]) {
+    return all_same(shifts) ? i_shift_right(v, shifts[0]) : i_right_each(v, shifts);
 }
 
 // Adds one plane's bits to `codes`, from bit `up` on, for the 16 columns at `column` and at each later slice.
@@ -50,7 +54,9 @@ INLINE vi add_row_plane(const pq_layout *f, pq_plane plane, int up, const uint8_
             codes = b_or_where(codes, bytes, i_shift_right(i_of(first_bits), -bit), b_set(1 << (up + bit)));
         return codes;
     }
-    return i_or(codes, i_shift_right(i_and(right_each(bytes, shifts), b_set((1 << plane.bits) - 1)), -up));
+    const vi field = all_same(shifts) ? b_field(bytes, shifts[0], plane.bits)
+                                      : b_field(i_right_each(bytes, shifts), 0, plane.bits);
+    return i_or(codes, i_shift_right(field, -up));
 }
 
 // The integer values, plus `bias`, of QUADS slices from `slice` on.

@@ -36,6 +36,9 @@ INLINE vi i_right_signed(vi v, int n) { return MM(srai_epi32)(v, n); }
 
 INLINE vi b_sub(vi a, vi b) { return MM(sub_epi8)(a, b); }
 INLINE vi b_min(vi a, vi b) { return MM(min_epu8)(a, b); }
+INLINE vi b_field(vi v, int shift, int bits) {
+    return i_and(i_right(v, shift), i_set(0x01010101u * ((1 << bits) - 1)));
+}
 INLINE vi b_shuffle(vi table, vi index) { return MM(shuffle_epi8)(table, index); }
 
 INLINE vi b_narrow(vi a, vi b, vi c, vi d) {
