@@ -26,6 +26,9 @@ ISAS = {
     "avx_vnni": Isa("x86", "-mavx2 -mfma -mf16c -mavxvnni", "/arch:AVX2"),
     "avx2": Isa("x86", "-mavx2 -mfma -mf16c", "/arch:AVX2"),
     "avx": Isa("x86", "-mavx", "/arch:AVX"),
+    "neon_i8mm": Isa("arm", "-march=armv8.2-a+dotprod+i8mm"),
+    "neon_dotprod": Isa("arm", "-march=armv8.2-a+dotprod"),
+    "neon": Isa("arm", ""),
 }
 
 # Folder -> what the platform's name holds when it is built for, and the name Apple's compiler gives it.
