@@ -17,6 +17,7 @@ from .recipes import Place
 from .stored import Layout
 from .tensor_types import TYPES, WIDER, check_in_gguf, type_name
 
+NOT_A_WEIGHT = "not named as a weight"
 _TARGETS = [name for name in ("f32", "f16", "bf16", *FORMATS) if TYPES[name].ggml_type is not None]
 
 
@@ -109,7 +110,8 @@ class _Anatomy:
             self._endings = ("weight", "_proj") if any(name.endswith("weight") for name in model) else ("",)
 
         heads = self._number("attention.head_count", 0)
-        self.queries_per_key = heads // (self._number("attention.head_count_kv", heads) or heads + 1)
+        key_heads = self._number("attention.head_count_kv", heads)
+        self.queries_per_key = heads // key_heads if key_heads else 0
         self.experts = self._number("expert_count", 0)
         self.layer_count = self._number("block_count", max(layers.values(), default=0) + 1)
 
@@ -125,7 +127,7 @@ class _Anatomy:
         if layout.size == 0 or layout.shape[-1:] in ((), (layout.size,)):
             return "not a matrix"
         if not name.endswith(self._endings):
-            return "not a weight"
+            return NOT_A_WEIGHT
         return "small or sensitive" if self._kept.search(name) else None
 
 
@@ -212,9 +214,11 @@ class Planner:
         if (pattern := recipes.ALWAYS_Q8_0.get(anatomy.architecture or "")) and re.search(pattern, name):
             return "q8_0", f"sensitive in {anatomy.architecture}"
         if role == "output" or (role == "embedding" and not anatomy.totals["output"]):
-            fine = base == "q8_0" or anatomy.architecture == "falcon" or columns % TYPES[base].block_size
+            eight_bits = (
+                base == "q8_0" or anatomy.architecture == "falcon" or columns % TYPES[base].block_size
+            )
             reason = "the output layer" + ", which is the embedding too" * (role == "embedding")
-            return self._by_role.get("output", "q8_0" if fine else "q6_k"), reason
+            return self._by_role.get("output", "q8_0" if eight_bits else "q6_k"), reason
 
         # llama-quantize counts the tensors that its rules have seen, save where a layer may have several.
         rank, total = self._seen[role], anatomy.layer_count if role == "down" else anatomy.totals[role]

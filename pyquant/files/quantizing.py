@@ -15,7 +15,7 @@ from . import gguf
 from .converting import Converted
 from .disk import PathLike, check_target
 from .loading import Model, load
-from .planning import Choice, Planner, some
+from .planning import NOT_A_WEIGHT, Choice, Planner, some
 from .stored import in_memory
 from .writing import Progress, Writable, write_gguf
 
@@ -115,6 +115,8 @@ def _notes(planner: Planner) -> list[str]:
             notes.append(f"the method {planner.method} does not suit {kind}, which keeps its default")
     if names := [name for name, c in choices if c.source in FORMATS and not c.method and c.source == c.type]:
         notes.append(f"already quantized, and copied: {some(names)}")
+    if names := [name for name, c in choices if c.reason == NOT_A_WEIGHT]:
+        notes.append(f'matrices whose names do not end in "weight", and copied: {some(names)}')
     stored = planner.model.stored
     if names := [name for name, c in choices if stored[name].layout.type.is_opaque]:
         notes.append(f"of types that pyquant has no kernels for, and copied: {some(names)}")

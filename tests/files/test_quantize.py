@@ -118,6 +118,11 @@ def test_a_pattern_that_matches_nothing_is_reported(model, target):
         pyquant.quantize_file(model, target, "q4_0", tensor_types={"attn_x": "q8_0"})
 
 
+def test_a_matrix_left_out_for_its_name_is_reported(write_with_gguf, weights, target):
+    report = pyquant.quantize_file(write_with_gguf({"table": weights}), target, "q4_0")
+    assert report.tensors["table"].type == "f32" and "1 tensor (table)" in report.notes[0]
+
+
 def test_requantizing_needs_permission(model, target, cli):
     again, name = target.with_name("again.gguf"), "blk.1.attn_q.weight"
     pyquant.quantize_file(model, target, "q8_0")
