@@ -26,28 +26,30 @@ _BY_HAND: dict[str, list[tuple[list[float], list[float]]]] = {
 
 # The CRC-32 of what ggml 0.25.3's ggml_quantize_chunk writes for `sample()`, without and with importance.
 _GGML_CRCS: dict[str, tuple[int, int]] = {
-    "q4_0": (0xF3FDD585, 0xDBD2A9C7),
-    "q4_1": (0x41CF4265, 0xB4E1631E),
-    "q5_0": (0x5AC0DE08, 0x72FF3C9B),
-    "q5_1": (0x88786BC4, 0x52C13043),
-    "q8_0": (0x6DAE8F8C, 0x6DAE8F8C),
-    "q2_k": (0x5E6267B3, 0xAB050805),
-    "q3_k": (0xA72A29B4, 0x29AD7DC0),
-    "q4_k": (0xAF1EFF9F, 0x54B891F2),
-    "q5_k": (0x3BE52FEA, 0x4CFBB010),
-    "q6_k": (0xD7336161, 0x27B0BEA9),
-    "iq4_nl": (0x8EA33A36, 0x388BB625),
-    "iq4_xs": (0xD621130B, 0xD1D33293),
-    "mxfp4": (0x54326332, 0x54326332),
-    "q2_0": (0x3DA2AA60, 0x3DA2AA60),
+    "q4_0": (0xEB13E221, 0xBFF9AF1F),
+    "q4_1": (0x2D84645B, 0xDF251DE5),
+    "q5_0": (0xE55828C8, 0x328A2462),
+    "q5_1": (0xA809EA29, 0x6A2BCB7E),
+    "q8_0": (0x042805C1, 0x042805C1),
+    "q2_k": (0x933B305B, 0x9A56BB59),
+    "q3_k": (0x9B7A163F, 0x32C8A086),
+    "q4_k": (0x5CB647F7, 0x6B495383),
+    "q5_k": (0x0A89F7F9, 0xC4522057),
+    "q6_k": (0xA70124A4, 0x8FC56CD1),
+    "iq4_nl": (0xC5629A95, 0x65363147),
+    "iq4_xs": (0x13D5BDDF, 0x63A8392F),
+    "mxfp4": (0x6F1D3873, 0x6F1D3873),
+    "q2_0": (0xC8A09CA8, 0xC8A09CA8),
 }
 
 
 def sample() -> tuple[Floats, Floats]:
-    """Bell-shaped weights and their importance. Whole-number arithmetic makes them the same everywhere."""
-    counter = np.arange(1, 4 * 4 * 512 + 1, dtype=np.int64)
-    uniform = (counter**3 % 65521 * counter % 4093).reshape(4, 4, 512)
-    return (uniform.sum(axis=0) - 8184).astype(np.float32) / 65536, uniform[0, 0].astype(np.float32) / 256 + 1
+    """Bell-shaped, heavy-tailed and flat rows, and importance. Integers make them the same anywhere."""
+    counter = np.arange(1, 4 * 16 * 512 + 1, dtype=np.int64)
+    flat = (counter**3 % 65521 * counter % 4093 - 2046).reshape(4, 16, 512)
+    bell = flat.sum(axis=0)
+    rows = np.concatenate([bell, bell * np.abs(bell) // 2048, flat[0]])
+    return rows.astype(np.float32) / 65536, np.abs(flat[1, 0]).astype(np.float32) / 256 + 1
 
 
 def _decodes_to(spec: Format, expected: list[float], data: Array) -> str | None:
@@ -75,4 +77,4 @@ def for_quantize(spec: Format) -> Iterator[tuple[str, Array, Floats | None, Audi
     for importance, crc in zip((None, weights), _GGML_CRCS.get(spec.name, ()), strict=False):
         yield "ggml", x, importance, partial(_has_crc, crc)
     for method in methods(spec.name):
-        yield method, x, None, partial(_is_near, spec, x)
+        yield method, x[:4], None, partial(_is_near, spec, x[:4])

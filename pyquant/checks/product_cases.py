@@ -1,6 +1,7 @@
 """The cases for the kernels that sum: the dots and linear."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,9 +19,12 @@ from .judge import Bound, term_sizes
 from .memory import Buffers
 
 _DOT_TAILS = range(1, 35)  # blocks
+_LONG_DOT = 75 << 10  # columns
 # Kernels have up to 16 rows a panel, and up to 4 panels and 12 tokens a tile. They change to another tile by
 # 32 tokens, and work on up to 2048 columns and 1024 tokens at a time.
 _ROWS, _TOKENS, _CHUNK, _ROUND = 127, 48, 2048, 1024
+
+_MakeBlocks = Callable[[Generator, Format, int, int], Bytes]
 
 
 def _sizes(spec: Format, data: Bytes) -> Array:
@@ -49,34 +53,32 @@ def _dot(spec: Format, a: Bytes, other: Format | None, b: Array, kind: str) -> C
 
 def _dots(rng: Generator, spec: Format, other: Format | None) -> Cases:
     unit = max(spec.block_size, other.block_size if other else 0)
-    mine, theirs = unit // spec.block_size, unit // other.block_size if other else unit
-    lengths = [*_DOT_TAILS, 4096 // unit + 1, 20_000 // unit]
-    lefts = inputs.tame_blocks(rng, spec, len(lengths), max(lengths) * mine)
-    rights: Array
-    extremes: Array
+
+    def row(format: Format | None, columns: int, make: _MakeBlocks = inputs.tame_blocks) -> Array:
+        if format is None:
+            return rng.standard_normal((1, columns), np.float32)
+        return make(rng, format, 1, columns // format.block_size)
+
+    for columns in (*(unit * count for count in _DOT_TAILS), 4096 + unit):
+        yield _dot(spec, row(spec, columns), other, row(other, columns), "arbitrary codes")
+    a, b = row(spec, _LONG_DOT), row(other, _LONG_DOT)
+    # The bound is wide here. With terms of one sign, a lost stretch still shows.
+    yield _dot(spec, a, other, b if other else np.copysign(b, model.decode(spec.name, a)), "a long row")
+
+    lefts = inputs.extreme_blocks(rng, spec, 9 * unit // spec.block_size)
+    rights: Array = inputs.activations(rng, 2, 9 * unit).astype(np.float32)
     if other:
-        rights = inputs.tame_blocks(rng, other, len(lengths), max(lengths) * theirs)
-        extremes = inputs.extreme_blocks(rng, other, 9 * theirs)
-    else:
-        rights = rng.standard_normal((len(lengths), max(lengths) * unit), np.float32)
-        extremes = inputs.activations(rng, 2, 9 * unit).astype(np.float32)
-
-    def cut(rows: Array, row: int, length: int) -> Array:
-        return rows[row, None, : rows.shape[1] // max(lengths) * length]
-
-    for row, length in enumerate(lengths):
-        yield _dot(spec, cut(lefts, row, length), other, cut(rights, row, length), "arbitrary codes")
-    for a, b in itertools.product(inputs.extreme_blocks(rng, spec, 9 * mine), extremes):
+        rights = inputs.extreme_blocks(rng, other, 9 * unit // other.block_size)
+    for a, b in itertools.product(lefts, rights):
         yield _dot(spec, a[None], other, b[None], "extreme codes")
-    for length in range(1, 9):
-        a = inputs.wild_blocks(rng, spec, 1, length * mine)
-        if other:
-            yield _dot(spec, a, other, inputs.wild_blocks(rng, other, 1, length * theirs), "arbitrary bytes")
-        else:
-            b = cut(rights, length, length).copy()
-            yield _dot(spec, a, None, b, "arbitrary bytes")
-            b[0, rng.integers(b.size)] = rng.choice([np.nan, np.inf])
-            yield _dot(spec, cut(lefts, length, length), None, b, "one value not finite")
+
+    for columns in range(unit, 9 * unit, unit):
+        a, b = (row(format, columns, inputs.wild_blocks) for format in (spec, other))
+        yield _dot(spec, a, other, b, "arbitrary bytes")
+        if other is None:
+            b = row(None, columns)
+            b[0, rng.integers(columns)] = rng.choice([np.nan, np.inf])
+            yield _dot(spec, row(spec, columns), None, b, "one value not finite")
 
 
 def dot_q8_0(rng: Generator, spec: Format) -> Cases:

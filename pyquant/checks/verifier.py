@@ -100,7 +100,7 @@ def _find_failures(
     """The first failure of each kernel on each of its ISAs. After a crash a new child takes the round up."""
     rounds = [(kernel, seed) for seed in seeds for kernel in pending]
     failures: Failures = {}
-    step = Step(0, "scalar", "starting")
+    step, shown = Step(0, "scalar", "starting"), -1
 
     def fail(isa: str, problem: str) -> None:
         kernel, seed = rounds[step.round]
@@ -111,7 +111,8 @@ def _find_failures(
         steps = in_child(partial(_check, rounds, step.round, stride, pending))
         try:
             for step in steps:
-                progress(step.round, len(rounds))
+                if step.round != shown:
+                    progress(shown := step.round, len(rounds))
                 if step.problem:
                     fail(step.isa, step.problem)
             break

@@ -128,7 +128,7 @@ def test_the_child_that_windows_and_macos_start(monkeypatch):
     monkeypatch.setattr(child, "_start", child._spawn)
     seen = []
     assert pyquant.verify(formats="q4_0", operations="pack", progress=lambda *step: seen.append(step)).ok
-    assert len(seen) > 40
+    assert seen == [(0, 1)]
 
 
 @pytest.mark.parametrize(
