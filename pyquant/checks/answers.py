@@ -49,7 +49,7 @@ def sample() -> tuple[Floats, Floats]:
     flat = (counter**3 % 65521 * counter % 4093 - 2046).reshape(4, 16, 512)
     bell = flat.sum(axis=0)
     rows = np.concatenate([bell, bell * np.abs(bell) // 2048, flat[0]])
-    return rows.astype(np.float32) / 65536, np.abs(flat[1, 0]).astype(np.float32) / 256 + 1
+    return (rows / 65536).astype(np.float32), np.abs(flat[1, 0]).astype(np.float32) / 256 + 1
 
 
 def _decodes_to(spec: Format, expected: list[float], data: Array) -> str | None:

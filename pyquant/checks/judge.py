@@ -55,6 +55,15 @@ def term_sizes(q: QTensor) -> Array:
     return sizes.reshape(-1, q.shape[-1])
 
 
+def sum_of_terms(x_sizes: Array, w_sizes: Array) -> Array:
+    """Each output's sum of absolute terms, as tokens by rows.
+
+    A factor of 2**114 may overflow in a sum of 32 codes before the other scale brings it back, so it is made
+    large enough to overflow whatever it is multiplied by.
+    """
+    return model.product(*(np.where(s < 2.0**114, 1, 2.0**300) * s for s in (x_sizes, w_sizes)))
+
+
 class Bound(NamedTuple):
     """How far float32 sums may be from the reference's float64 ones, as tokens by rows."""
 

@@ -13,7 +13,7 @@ from ..core.arrays import FLOAT32, Array, as_floats
 from ..core.registry import ALL_ISAS, FORMATS, SCALAR, find_isa
 from ..core.tensor import QTensor, wrap
 from . import model
-from .judge import Bound, same_blocks, same_floats, term_sizes
+from .judge import Bound, same_blocks, same_floats, sum_of_terms, term_sizes
 
 Arguments = dict[str, Any]
 Judge = Callable[[Arguments, Any, Any], str | None]  # of the call, the reference's result and the ISA's
@@ -43,7 +43,7 @@ def _dot(format: str, call: Arguments, expected: float, actual: float) -> str | 
         return same_floats(None, np.array(expected), np.array(actual))
     b = dot._raw_second_row(b, a) if dot._is_raw(b) else b
     sizes = term_sizes(b) if isinstance(b, QTensor) else np.abs(_float32(b)).reshape(1, -1)
-    bound = Bound.of(model.product(sizes, term_sizes(a)), a.size, not isinstance(b, QTensor))
+    bound = Bound.of(sum_of_terms(sizes, term_sizes(a)), a.size, not isinstance(b, QTensor))
     return bound.judge(np.array([[expected]]), np.array([[actual]]))
 
 
@@ -56,7 +56,7 @@ def _linear(call: Arguments, expected: Array, actual: Array) -> str | None:
     x = _float32(call["x"]).reshape(-1, columns)
     sizes = np.abs(x if floats else model.round_activations(x, call.get("activation_scale")))
     step = _SLAB // columns + 1
-    total = np.hstack([model.product(sizes, term_sizes(w[r : r + step])) for r in range(0, len(w), step)])
+    total = np.hstack([sum_of_terms(sizes, term_sizes(w[r : r + step])) for r in range(0, len(w), step)])
     if call.get("bias") is not None:
         total += np.abs(_float32(call["bias"]))
     return Bound.of(total, columns, floats).judge(expected.reshape(total.shape), actual.reshape(total.shape))

@@ -15,7 +15,7 @@ from ..core.tensor import QTensor
 from . import inputs, model
 from .case import C_TYPES, Case, Cases, against
 from .codec_cases import matrix, packed
-from .judge import Bound, term_sizes
+from .judge import Bound, sum_of_terms, term_sizes
 from .memory import Buffers
 
 _DOT_TAILS = range(1, 35)  # blocks
@@ -46,7 +46,7 @@ def _dot(spec: Format, a: Bytes, other: Format | None, b: Array, kind: str) -> C
         return model.product(model.decode(other.name, b) if other else b, model.decode(spec.name, a))
 
     sizes = _sizes(spec, a)
-    total = model.product(_sizes(other, b) if other else np.abs(b), sizes)
+    total = sum_of_terms(_sizes(other, b) if other else np.abs(b), sizes)
     judge = Bound.of(total, sizes.size, other is None).judge
     return Case(f"{sizes.size} columns, {kind}", call, judge, against(judge, by_numpy))
 
@@ -112,7 +112,7 @@ class _Product:
 
     @cached_property
     def _bound(self) -> Bound:
-        total = model.product(np.abs(self._activations), _sizes(self.spec, self.w))
+        total = sum_of_terms(np.abs(self._activations), _sizes(self.spec, self.w))
         total += 0 if self.bias is None else np.abs(self.bias)
         return Bound.of(total, self.x.shape[1], self.rounding == lib.PQ_KEEP_FLOAT)
 

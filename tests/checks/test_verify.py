@@ -14,7 +14,7 @@ import pytest
 import pyquant
 from pyquant._native import ffi
 from pyquant.checks import child, codec_cases, inputs, model
-from pyquant.checks.judge import Bound
+from pyquant.checks.judge import Bound, sum_of_terms
 from pyquant.cli import main
 from pyquant.core.registry import ALL_ISAS, FORMATS, UNAVAILABLE
 
@@ -146,6 +146,11 @@ def test_the_bound(total, expected, actual, agree):
     with np.errstate(invalid="ignore"):
         problem = Bound.of(np.array([[total]]), 32, False).judge(np.array([[expected]]), np.array([[actual]]))
     assert (problem is None) == agree
+
+
+def test_a_huge_scale_may_overflow_before_a_tiny_one_brings_it_back():
+    total = sum_of_terms(np.array([[1e-40]], np.float32), np.array([[2.0**113], [2.0**114]]))
+    assert np.isinf(Bound.of(total, 32, False).allowed).tolist() == [[False, True]]
 
 
 def test_require_fails_on_an_isa_that_did_not_run(best, capsys):
