@@ -16,7 +16,6 @@ import os
 import platform
 import shlex
 import shutil
-import site
 import subprocess
 import sys
 import tempfile
@@ -31,15 +30,17 @@ class Architecture(NamedTuple):
     name: str  # as uname and qemu spell it
     debian: str
     triplet: str
-    packages: str = ""  # from Debian, where PyPI has no wheel
-    wheels: str = "numpy cffi ml_dtypes safetensors gguf rich pytest"
+    # Debian's NumPy by default: PyPI has none for POWER, and its OpenBLAS, if OPENBLAS_CORETYPE is set for
+    # the real CPU, traps on an older one.
+    packages: str = "python3-numpy python3-cffi"
+    wheels: str = "rich pytest"
 
 
 X86 = Architecture("x86_64", "amd64", "x86_64-linux-gnu")
-ARM = Architecture("aarch64", "arm64", "aarch64-linux-gnu")
-POWER = Architecture(
-    "ppc64le", "ppc64el", "powerpc64le-linux-gnu", "python3-numpy python3-cffi", "rich pytest"
+ARM = Architecture(
+    "aarch64", "arm64", "aarch64-linux-gnu", "", "numpy cffi ml_dtypes safetensors gguf rich pytest"
 )
+POWER = Architecture("ppc64le", "ppc64el", "powerpc64le-linux-gnu")
 
 
 class Target(NamedTuple):
@@ -143,28 +144,29 @@ def emulated_python(architecture: Architecture) -> Path:
     qemu = f"qemu-{architecture.name}"
     if not shutil.which(qemu):
         sys.exit(f"{qemu} is missing: apt-get install qemu-user")
+    compiler, root = f"{architecture.triplet}-gcc", sysroot(architecture)
     if architecture.name == platform.machine():
-        build(folder, {})
-        root, home, packages = Path("/"), sys.base_prefix, site.getsitepackages()
-        interpreter = Path(sys.executable).resolve()
-    else:
-        compiler = f"{architecture.triplet}-gcc"
-        if not shutil.which(compiler):
-            debian = f"gcc-{architecture.triplet.replace('_', '-')} libc6-dev-{architecture.debian}-cross"
-            sys.exit(f"{compiler} is missing: apt-get install {debian}")
-        root = sysroot(architecture)
-        home, packages, interpreter = str(root / "usr"), [str(root / "site")], root / "usr/bin/python3.11"
+        build(folder, {})  # as pip builds it, so that ccache has it already
+    elif shutil.which(compiler):
         headers = f"-I{root}/usr/include/python3.11 -idirafter {root}/usr/include"
         variables = {"CC": compiler, "LDSHARED": f"{compiler} -shared"}
         variables["CFLAGS"] = f"{os.environ.get('CFLAGS', '')} {headers}"
         build(folder, variables | {"_PYTHON_HOST_PLATFORM": f"linux-{architecture.name}"})
+    else:
+        debian = f"gcc-{architecture.triplet.replace('_', '-')} libc6-dev-{architecture.debian}-cross"
+        sys.exit(f"{compiler} is missing: apt-get install {debian}")
 
-    # PYTHONSAFEPATH keeps the checkout's own extension out; -0 makes this script sys.executable.
-    variables = {"PYTHONHOME": home, "PYTHONPATH": ":".join([str(folder), *packages]), "PYTHONSAFEPATH": "1"}
-    environment = shlex.join(f"{name}={value}" for name, value in variables.items())
-    command = f'{qemu} -L {shlex.quote(str(root))} -0 "$0" {shlex.quote(str(interpreter))} "$@"'
+    settings = [
+        f"PYTHONHOME={root}/usr",
+        f"PYTHONPATH={folder}:{root}/site",
+        "PYTHONSAFEPATH=1",  # keeps the checkout's own extension out
+        "PYTHONNOUSERSITE=1",
+        f"LD_LIBRARY_PATH={root}/usr/lib/{architecture.triplet}",
+    ]
+    emulator = shlex.join(["env", *settings, qemu, "-L", str(root)])
+    interpreter = shlex.quote(str(root / "usr/bin/python3.11"))
     script, draft = folder / "python", folder / f"python.{os.getpid()}"
-    draft.write_text(f"#!/bin/sh\nexec env {environment} {command}\n")
+    draft.write_text(f'#!/bin/sh\nexec {emulator} -0 "$0" {interpreter} "$@"\n')  # -0 sets sys.executable
     draft.chmod(0o755)
     return draft.replace(script)  # another run may be using it
 
