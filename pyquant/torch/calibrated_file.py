@@ -1,7 +1,5 @@
 """pyquant quantize --calibrate"""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,7 @@ from ..files.writing import Progress
 from .gguf_names import row_order, tensor_names
 from .layerwise import find_blocks, quantize_in_turn
 from .loading import load_model, load_tokenizer
-from .swapping import linear_layers, weight_of
+from .swapping import linear_layers, torch_threads, weight_of
 from .text import cut_chunks, longest_context, read_text, sample_chunks
 
 _SAMPLE_LENGTH = 256
@@ -35,16 +33,6 @@ def _working_dtype() -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def _batches(
     model: Any, tokenizer: Any, text: str | None, chunks: int, samples: int, progress: Progress
 ) -> list[Tensor]:
@@ -56,7 +44,7 @@ def _batches(
     if samples:
         length = min(_SAMPLE_LENGTH, longest_context(model))
         parts.append(sample_chunks(model, tokenizer, samples, length, progress))
-    return [batch for rows in parts for batch in rows.split(max(1, _BATCH_TOKENS // rows.shape[1]))]
+    return [batch for rows in parts for batch in torch.split(rows, max(1, _BATCH_TOKENS // rows.shape[1]))]
 
 
 def _floats(tensor: Any) -> Array:
@@ -120,7 +108,7 @@ def quantize_calibrated(
     def stretch(start: float, end: float) -> Progress:
         return lambda done, total: advance(start + (end - start) * done / total, 1)
 
-    with _torch_threads(threads or min(default_threads(), torch.get_num_threads())):
+    with torch_threads(threads or min(default_threads(), torch.get_num_threads())):
         batches = _batches(model, tokenizer, words, chunks, samples, stretch(0, _SAMPLING_SHARE))
         quantize_in_turn(model, batches, set(places), encode, stretch(_SAMPLING_SHARE, 1))
     report = quantize_file(file, target, type, encoded=encoded, threads=threads, **options)

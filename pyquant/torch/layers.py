@@ -32,12 +32,12 @@ class QuantizedLayer(nn.Module):
         return repr(self.weight)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
-        data = self.weight.data if isinstance(self.weight, QTensor) else unpack(self.weight).data
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        data = unpack(self.weight).data
         destination[prefix + "weight"] = torch.from_numpy(np.require(data, requirements="W"))
         destination[prefix + "format"] = torch.tensor(list(self.weight.format.encode()), dtype=torch.uint8)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         _, _, missing, _, errors = rest
         if absent := [key for key in (prefix + "weight", prefix + "format") if key not in state]:
             missing += absent
@@ -46,7 +46,7 @@ class QuantizedLayer(nn.Module):
         else:
             self.weight = weight if isinstance(self.weight, QTensor) else pack(weight)
             del state[prefix + "weight"], state[prefix + "format"]
-        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class QuantizedLinear(QuantizedLayer):
@@ -66,7 +66,7 @@ class QuantizedLinear(QuantizedLayer):
     ) -> None:
         super().__init__(weight)
         self.out_features, self.in_features = weight.shape
-        self.weight = pack(weight) if packed else weight
+        self.weight = pack(unpack(weight)) if packed else weight
         self.bias = (
             None if bias is None else nn.Parameter(torch.as_tensor(bias).detach(), requires_grad=False)
         )
@@ -91,7 +91,7 @@ class QuantizedLinear(QuantizedLayer):
         if self.activations == "float32":
             destination[prefix + "float_activations"] = torch.tensor(True)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if prefix + "weight" in state:
             scale = state.pop(prefix + "activation_scale", None)
             self.activation_scale = None if scale is None else float(scale)
@@ -108,7 +108,7 @@ class _Product(torch.autograd.Function):
         return layer._product(x)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient @ torch.from_numpy(dequantize(context.weight)).to(gradient.dtype), None
 
 

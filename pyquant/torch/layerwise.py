@@ -37,7 +37,7 @@ class _Call(NamedTuple):
 
     def __call__(self, block: nn.Module, hidden: Tensor) -> Tensor:
         output = block(hidden, *self.args, **self.kwargs)
-        return output if isinstance(output, Tensor) else output[0]  # type: ignore[no-any-return]
+        return output if isinstance(output, Tensor) else output[0]
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
-import accelerate
+import accelerate  # type: ignore[import-untyped]
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GgufConfig
 
 from ..files import Model, load
 from ..files.disk import PathLike
@@ -88,16 +88,21 @@ def load_model(source: PathLike, dtype: torch.dtype = torch.float32) -> Any:
             file = load(source)
             if any(name.endswith(".format") for name in file):
                 return _load_quantized(Path(source), file, where)
-        model, found = AutoModelForCausalLM.from_pretrained(**where, dtype=dtype, output_loading_info=True)
+        if "gguf_file" in where:
+            where["quantization_config"] = GgufConfig(dequantize=True)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(**where, dtype=dtype, output_loading_info=True)
+    model, found = loaded
     if found["missing_keys"]:  # transformers would run on with random weights
         raise ValueError(f"{source} has no weights for {min(found['missing_keys'])}")
-    if "gguf_file" in where:  # its weights are plain floats now, which can be saved like any others
-        model.hf_quantizer.remove_quantization_config(model)
     return model
 
 
 def load_tokenizer(source: PathLike) -> Any:
     with _opening(source) as where:
+        if "gguf_file" in where:
+            about = load(source).metadata  # llama.cpp's SentencePiece vocabularies add BOS unless told not to
+            usual = about.get("tokenizer.ggml.model") == "llama"
+            where["add_bos_token"] = about.get("tokenizer.ggml.add_bos_token", usual)
         tokenizer = AutoTokenizer.from_pretrained(**where)
     if not tokenizer("a", add_special_tokens=False).input_ids:  # what transformers makes of no files
         raise ValueError(f"{source} has no tokenizer; save one beside the model")

@@ -1,6 +1,8 @@
 """Finding a model's linear layers, and putting quantized ones in their place."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +15,8 @@ from .layers import QuantizedEmbedding, QuantizedLinear
 
 Model = TypeVar("Model", bound=nn.Module)
 Linear = nn.Linear | Conv1D
+
+_FEW_TOKENS = 128
 
 
 def linear_layers(model: nn.Module) -> dict[str, Linear]:
@@ -33,26 +37,35 @@ def ends_of(model: Any) -> tuple[Any, Any]:
     return model.get_input_embeddings(), model.get_output_embeddings()
 
 
-class _OneTorchThread:
-    """Keeps torch to one thread while the model runs.
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
-    Torch's idle threads spin for a while after each operation, on the cores that the next product needs.
+
+def _run_politely(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's threads spin after each operation, on the cores that the next product needs.
+
+    So it gets only one, unless there are enough tokens for its own share of the work to matter.
     """
-
-    def enter(self, *_: object) -> None:
-        self.threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-
-    def leave(self, *_: object) -> None:
-        torch.set_num_threads(self.threads)
+    first = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs_embeds"))
+    if (
+        isinstance(first, Tensor)
+        and first.shape[: -1 if first.is_floating_point() else None].numel() > _FEW_TOKENS
+    ):
+        return forward(*args, **kwargs)
+    with torch_threads(1):
+        return forward(*args, **kwargs)
 
 
 def adapt(model: Any) -> None:
     """What a model needs once it has quantized layers."""
     model._weight_conversions = []  # or save_pretrained would rename tensors as the original files had them
-    guard = _OneTorchThread()
-    model.register_forward_pre_hook(guard.enter)
-    model.register_forward_hook(guard.leave, always_call=True)
+    model.forward = update_wrapper(partial(_run_politely, model.forward), model.forward)
 
 
 def quantize_model(

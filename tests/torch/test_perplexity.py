@@ -3,7 +3,8 @@ import json
 import pytest
 import torch
 
-from pyquant.torch import perplexity, quantize_model
+import pyquant
+from pyquant.torch import load_tokenizer, perplexity, quantize_model
 from pyquant.torch.text import cut_chunks
 
 
@@ -27,8 +28,10 @@ def test_dropout_is_off_meanwhile(make_model, tokens):
     assert model.training
 
 
-def test_chunks_begin_with_bos_where_the_tokenizer_adds_it(make_model, tokenizer, vocabulary, text):
-    adding = type(tokenizer)(tokenizer.get_vocab(), [("t", "h")], add_bos_token=True)
+def test_chunks_begin_with_bos_where_the_file_asks_for_it(make_model, files, tokenizer, text, tmp_path):
+    file = pyquant.load(files / "llama.gguf")
+    pyquant.save(tmp_path / "bos.gguf", file, file.metadata | {"tokenizer.ggml.add_bos_token": True})
+    adding = load_tokenizer(tmp_path / "bos.gguf")
     plain, marked = (cut_chunks(make_model(), "<|endoftext|>" + text, t, 16, 3) for t in (tokenizer, adding))
     assert 257 not in plain
     assert marked[:, 0].tolist() == [257] * 3
