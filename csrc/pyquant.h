@@ -45,7 +45,8 @@ typedef enum {
     PQ_OP_LINEAR,
     PQ_OP_LINEAR_FLOAT,
     PQ_OP_PACK,
-    PQ_OP_CONVERT, // the same for every format
+    PQ_OP_CONVERT, // this and the next are the same for every format, and come from one table
+    PQ_OP_SUM_PAIR,
 } pq_op;
 
 // The ISA whose code runs when a runnable `isa` is asked for `op`: itself, or one that it inherits from.

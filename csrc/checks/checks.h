@@ -4,11 +4,15 @@
 // Makes whole pages of a mapping fault on any access. Returns 0 if the system refused.
 int pq_forbid_pages(void *start, size_t size);
 
+// The table's sum_pair, which Python otherwise reaches only inside a comparison.
+void pq_sum_pair(int isa, const void *a, const void *b, pq_dtype dtype, size_t count, double rtol,
+                 void *errors, void *sums);
+
 // One kernel, called on each of a ring of equal matrices in turn, on one thread.
 typedef struct {
     int isa;
     pq_op op;
-    pq_matrix first;     // for quantize and convert, `data` is float32 and the rest is the shape
+    pq_matrix first;     // for kernels that read floats, `data` is float32
     const pq_rule *rule; // for quantize
     const void *x;       // the other side of a product
     size_t tokens;

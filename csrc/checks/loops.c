@@ -1,6 +1,11 @@
 // The loops that `pyquant bench` times, so that no Python is in the figures.
 #include "kernels.h"
 
+void pq_sum_pair(int isa, const void *a, const void *b, pq_dtype dtype, size_t count, double rtol,
+                 void *errors, void *sums) {
+    pq_table_for(isa, 0, PQ_OP_SUM_PAIR)->sum_pair(a, b, dtype, count, rtol, errors, sums);
+}
+
 static void call(const pq_ring *ring, const pq_matrix *w, void *out) {
     const int isa = ring->isa;
     const size_t weights = w->rows * w->columns;
@@ -23,6 +28,7 @@ static void call(const pq_ring *ring, const pq_matrix *w, void *out) {
         break;
     case PQ_OP_PACK: pq_pack(isa, w, out, 1); break;
     case PQ_OP_CONVERT: pq_convert(isa, w->data, PQ_FLOAT32, weights, out, PQ_FLOAT16, 1); break;
+    case PQ_OP_SUM_PAIR: pq_sum_pair(isa, w->data, ring->x, PQ_FLOAT32, weights, 0, NULL, out); break;
     }
 }
 

@@ -11,6 +11,7 @@ from .memory import Buffers, Place
 from .model import FLOAT_TYPES
 
 C_TYPES = {name: getattr(lib, f"PQ_{name.upper()}") for name in FLOAT_TYPES}
+TAILS = range(1, 35)  # past two of the widest vectors, at a block or a value to a lane
 
 
 @dataclass

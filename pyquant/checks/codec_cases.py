@@ -14,11 +14,10 @@ from ..core.arrays import Array, Bytes, Floats
 from ..core.methods import Rule, find_rule, methods, prepare_importance
 from ..core.registry import Format
 from . import answers, inputs, model
-from .case import C_TYPES, Case, Cases, against
+from .case import C_TYPES, TAILS, Case, Cases, against
 from .judge import same_blocks, same_floats
 from .memory import Buffers
 
-_TAILS = range(1, 35)  # blocks: past two of the widest vectors, at a block per lane
 _THREADED = 40_000  # weights: enough for three threads
 
 
@@ -79,7 +78,7 @@ def quantize(rng: Generator, spec: Format) -> Cases:
         rules = list(_rules(rng, spec, weighed))
         whole = pool[: len(pool) // 3 * 3].reshape(-1, 3 * spec.block_size)
         yield replace(case(rules[0], weighed, whole, "float32"), threaded=True)
-        for count in _TAILS:
+        for count in TAILS:
             yield case(rules[0], weighed, draw(count, 1))
             if weighed and count * spec.block_size < 1300:  # only importance ties a block to its row
                 yield case(rules[0], weighed, draw(1 + count % 2, count))
@@ -114,7 +113,7 @@ def dequantize(rng: Generator, spec: Format) -> Cases:
         yield _dequantize(
             spec, inputs.wild_blocks(rng, spec, 1, _THREADED // spec.block_size + 1), float_type
         )
-    for blocks in _TAILS:
+    for blocks in TAILS:
         yield _dequantize(spec, inputs.wild_blocks(rng, spec, 1, blocks), "float32")
     yield _dequantize(spec, inputs.extreme_blocks(rng, spec, 3), "float32")
     for fill in (0x00, 0x80, 0xFC, 0xFF):  # scales too
@@ -137,7 +136,7 @@ def convert(rng: Generator, _: Any) -> Cases:
         patterns = inputs.float_patterns(rng, source_type)
         for target_type in C_TYPES:
             yield _convert(patterns, source_type, target_type)
-            for count in _TAILS:
+            for count in TAILS:
                 yield _convert(rng.choice(patterns, count), source_type, target_type)
 
 
@@ -169,6 +168,6 @@ def _pack(spec: Format, data: Bytes) -> Case:
 
 
 def pack(rng: Generator, spec: Format) -> Cases:
-    shapes = [(rows, 1 + rows % 3) for rows in _TAILS] + [(16, n) for n in range(1, 10)] + [(80, 5)]
+    shapes = [(rows, 1 + rows % 3) for rows in TAILS] + [(16, n) for n in range(1, 10)] + [(80, 5)]
     for rows, blocks in shapes:
         yield _pack(spec, inputs.wild_blocks(rng, spec, rows, blocks))

@@ -10,7 +10,8 @@ from ..core.registry import ALL_ISAS, FORMATS, FormatLike, find_format
 OPERATIONS: dict[str, int] = {
     name.removeprefix("PQ_OP_").lower(): op for op, name in sorted(ffi.typeof("pq_op").elements.items())
 }
-ANY_FORMAT = "any"  # for convert, which is the same kernel whatever the format
+ANY_FORMAT = "any"
+ON_FLOATS = ("convert", "sum_pair")  # operations that have one kernel, whatever the format
 
 Names = str | Iterable[str] | None
 Formats = FormatLike | Iterable[FormatLike] | None
@@ -53,5 +54,5 @@ def choose_kernels(formats: Formats, operations: Names) -> list[Kernel]:
     return [
         Kernel(format, operation)
         for operation in choose(operations, OPERATIONS, "operation")
-        for format in ([ANY_FORMAT] if operation == "convert" else names)
+        for format in ([ANY_FORMAT] if operation in ON_FLOATS else names)
     ]

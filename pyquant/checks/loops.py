@@ -14,7 +14,7 @@ from .._native import ffi, lib
 from ..core.arrays import FLOAT32, UINT8, address, empty
 from ..core.methods import Rule
 from ..core.registry import ALL_ISAS, FORMATS
-from .kernels import OPERATIONS, Kernel
+from .kernels import ON_FLOATS, OPERATIONS, Kernel
 
 
 class Size(NamedTuple):
@@ -131,7 +131,7 @@ class Bench:
     def work(self, kernel: Kernel, variant: Variant, isa: str, size: Size) -> Work:
         operation, columns, isa_id = kernel.operation, size.columns, ALL_ISAS.index(isa)
         row = FORMATS[kernel.format].data_shape((columns,))[0] if kernel.format in FORMATS else 0
-        floats_in = operation in ("quantize", "convert")
+        floats_in = operation in ("quantize", *ON_FLOATS)
         read = 4 * columns if floats_in else row
         results = {"quantize": row, "dequantize": 4 * columns, "pack": row, "convert": 2 * columns}
         written = results.get(operation, 0)  # a product's few results stay in one place
@@ -151,7 +151,7 @@ class Bench:
             loop = Loop(partial(lib.pq_repeat_kernel, ring), size.cached)
             return Work(loop, rows * columns, rows * read, rows * written)
 
-        if operation.startswith("dot"):
+        if operation.startswith("dot") or operation == "sum_pair":
             return cut(1)
         unit = _PANEL if operation in ("linear", "linear_float", "pack") else 1
         most = max(min(size.bytes, _LARGEST_MATRIX) // (read + written) // unit, 1) * unit

@@ -13,12 +13,11 @@ from ..core.arrays import Array, Bytes, Floats
 from ..core.registry import FORMATS, Format
 from ..core.tensor import QTensor
 from . import inputs, model
-from .case import C_TYPES, Case, Cases, against
+from .case import C_TYPES, TAILS, Case, Cases, against
 from .codec_cases import matrix, packed
 from .judge import Bound, sum_of_terms, term_sizes
 from .memory import Buffers
 
-_DOT_TAILS = range(1, 35)  # blocks
 _LONG_DOT = 75 << 10  # columns
 # Kernels have up to 16 rows a panel, and up to 4 panels and 12 tokens a tile. They change to another tile by
 # 32 tokens, and work on up to 2048 columns and 1024 tokens at a time.
@@ -59,7 +58,7 @@ def _dots(rng: Generator, spec: Format, other: Format | None) -> Cases:
             return rng.standard_normal((1, columns), np.float32)
         return make(rng, format, 1, columns // format.block_size)
 
-    for columns in (*(unit * count for count in _DOT_TAILS), 4096 + unit):
+    for columns in (*(unit * count for count in TAILS), 4096 + unit):
         yield _dot(spec, row(spec, columns), other, row(other, columns), "arbitrary codes")
     a, b = row(spec, _LONG_DOT), row(other, _LONG_DOT)
     # The bound is wide here. With terms of one sign, a lost stretch still shows.

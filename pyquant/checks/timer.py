@@ -16,7 +16,7 @@ from .verifier import verify
 ROUNDS = 7
 LEAST_NOISE = 0.05  # what separate runs differ by, however steady each was
 
-_CONVERT_BLOCK = 32  # values that count as a block for convert
+_FLOAT_BLOCK = 32  # values that count as a block where there is no format
 _MULTIPLIES = {"dot_q8_0": "int8", "dot_float": "float32", "linear": "int8", "linear_float": "float32"}
 
 
@@ -114,7 +114,7 @@ def time_kernels(
 
     def timing(kernel: Kernel, size: str, variant: Variant, isa: str, work: Work, scalar: Work) -> Timing:
         ns, weights = work.loop.seconds * 1e9, work.weights * variant.tokens
-        block = FORMATS[kernel.format].block_size if kernel.format in FORMATS else _CONVERT_BLOCK
+        block = FORMATS[kernel.format].block_size if kernel.format in FORMATS else _FLOAT_BLOCK
         least_ns = {"read": work.read / limits[size]["read"], "write": work.written / limits[size]["write"]}
         if isa in limits and kernel.operation in _MULTIPLIES:
             kind = _MULTIPLIES[kernel.operation]

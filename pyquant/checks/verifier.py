@@ -12,7 +12,7 @@ import numpy as np
 from numpy.random import default_rng
 
 from ..core.registry import ALL_ISAS, FORMATS, UNAVAILABLE
-from . import codec_cases, product_cases
+from . import codec_cases, product_cases, sum_cases
 from .case import Case, Cases
 from .child import Crash, in_child
 from .kernels import Formats, Kernel, Names, choose, choose_kernels
@@ -29,6 +29,7 @@ _CASES: dict[str, Callable[[np.random.Generator, Any], Cases]] = {
     "linear_float": product_cases.linear_float,
     "pack": codec_cases.pack,
     "convert": codec_cases.convert,
+    "sum_pair": sum_cases.sum_pair,
 }
 _THREADS = 3
 # Every case ends at a guard page. Cases take turns in twos and fours, so these cycles have odd lengths.

@@ -26,7 +26,7 @@ def failures(report):
 def test_every_kernel_passes():
     report = pyquant.verify(quick=True, seed=5)
     assert report.ok, report
-    assert len(report.results) == len(ALL_ISAS) * (8 * len(FORMATS) + 1)
+    assert len(report.results) == len(ALL_ISAS) * (8 * len(FORMATS) + 2)
     assert {r.isa for r in report.results if r.status == "not runnable"} == set(UNAVAILABLE)
     assert {r.status for r in report.results if r.isa == "scalar"} == {"passed"}
 
