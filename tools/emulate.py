@@ -175,6 +175,8 @@ def check(name: str, verify_options: list[str], command: list[str]) -> bool:
     target = TARGETS[name]
     python = emulated_python(target.architecture)
     variables = {"QEMU_CPU": target.cpu, "PYQUANT_ISA": ""}
+    if target.cpu.startswith("Haswell"):
+        variables["NPY_DISABLE_CPU_FEATURES"] = "AVX2"  # NumPy's own AVX2 loops crash under qemu 7.2
     chosen = run(python, "-c", "import pyquant; print(pyquant.isas()[0])", **variables).strip()
     if chosen != target.isa:
         print(f"{name}: chose {chosen}, but should choose {target.isa}", flush=True)
