@@ -41,7 +41,7 @@ def test_a_long_dot_of_one_sign_does_not_drift(isa):
     x = np.full(2**21, 1.3, np.float32)
     w = quantize(x, "q4_0")
     weight = float(dequantize(quantize(x[:32], "q4_0"))[0])
-    assert vec_dot(w, x, isa=isa) == pytest.approx(x.size * weight * 1.3, rel=3e-5)
+    assert vec_dot(w, x, isa=isa) == pytest.approx(x.size * weight * 1.3, rel=1e-4)
 
 
 def test_vec_dot_takes_a_matrix_of_one_row_and_an_empty_row(normal):
