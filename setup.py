@@ -29,6 +29,7 @@ ISAS = {
     "neon_i8mm": Isa("arm", "-march=armv8.2-a+dotprod+i8mm"),
     "neon_dotprod": Isa("arm", "-march=armv8.2-a+dotprod"),
     "neon": Isa("arm", ""),
+    "vsx": Isa("power", "-mcpu=power8"),
 }
 
 # Folder -> what the platform's name holds when it is built for, and the name Apple's compiler gives it.

@@ -81,9 +81,17 @@ static uint64_t get_mode(void) {
 static void set_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
 
 #else
-#include <fenv.h>
+#if PQ_POWER
+#include <sys/auxv.h>
+unsigned pq_cpu_features(void) {
+    const bool vsx = getauxval(AT_HWCAP) >> 7 & 1, power8 = getauxval(AT_HWCAP2) >> 31 & 1;
+    return vsx && power8 ? CPU_VSX : 0;
+}
+#else
 unsigned pq_cpu_features(void) { return 0; }
+#endif
 
+#include <fenv.h>
 #define ODD_MODES (FE_UPWARD | FE_DOWNWARD | FE_TOWARDZERO)
 static uint64_t get_mode(void) { return (uint64_t)fegetround(); }
 static void set_mode(uint64_t mode) { fesetround((int)mode); }

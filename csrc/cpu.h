@@ -10,6 +10,7 @@ enum {
     CPU_NEON = 1 << 4,
     CPU_DOTPROD = 1 << 5,
     CPU_I8MM = 1 << 6,
+    CPU_VSX = 1 << 7, // as in POWER8
 };
 
 unsigned pq_cpu_features(void);

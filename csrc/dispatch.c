@@ -12,7 +12,8 @@
     X(avx, PQ_X86, CPU_AVX)                                                                                  \
     X(neon_i8mm, PQ_ARM, CPU_DOTPROD | CPU_I8MM)                                                             \
     X(neon_dotprod, PQ_ARM, CPU_DOTPROD)                                                                     \
-    X(neon, PQ_ARM, CPU_NEON)
+    X(neon, PQ_ARM, CPU_NEON)                                                                                \
+    X(vsx, PQ_POWER, CPU_VSX)
 
 // IF_SET(macro, yes, no) is `yes` where the macro is defined as 1: only then does the paste make a comma.
 #define COMMA_IF_1 ,
