@@ -55,8 +55,8 @@ static bool goes_along_rows(const linear_job *job, size_t tokens) {
     if (job->w->packed_lanes) return false;
     if (keeps_float(job)) return tokens == 1;
     // Each step along a row gathers all its scales. Short rows waste much of that, and offsets double it.
-    const bool wastes = has_offset(job->f) && !has_subs(job->f) && job->w->columns < 2 * job->lanes * SLICE;
-    return tokens <= 2 && !wastes;
+    const size_t steps = has_subs(job->f) ? 0 : has_offset(job->f) ? 2 : 1;
+    return tokens <= 2 && job->w->columns >= steps * job->lanes * SLICE;
 }
 
 // Decides the way through, and the sizes of the scratch. Returns the tokens in a round.

@@ -12,13 +12,18 @@ typedef struct {
     vi codes[MAX_BLOCK]; // a code past the top one, or below 0, is clamped when it is written
 } batch;
 
+INLINE void store_loose_scales(const pq_layout *f, vi scale, uint8_t *out, size_t stride) {
+    uint32_t lanes[LANES];
+    i_store(lanes, scale);
+    const uint32_t *stored = lanes;
+    OPAQUE(stored, "r"); // or gcc takes the vector apart in registers, which is slower than reloading
+    EACH(r, LANES) memcpy(out + r * stride + f->scale_at, stored + r, loose_bytes(f));
+}
+
 // Writes each lane's block: its words, and its scale if that is not among them.
 INLINE void store_blocks(const pq_layout *f, const vi *words, vi scale, uint8_t *out, size_t stride) {
     store_words(out + words_at(f), stride, words, words_of(f));
-    if (!loose_bytes(f)) return;
-    uint32_t lanes[LANES];
-    i_store(lanes, scale);
-    EACH(r, LANES) memcpy(out + r * stride + f->scale_at, &lanes[r], loose_bytes(f));
+    if (loose_bytes(f)) store_loose_scales(f, scale, out, stride);
 }
 
 // Adds `value`, a lane's worth, to the words, with its bit 0 at bit `shift` of byte `byte`.

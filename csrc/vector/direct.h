@@ -130,18 +130,42 @@ NOINLINE vf settle_signs(const ranged *blocks, int size, unsigned lanes, vf valu
     return f_load(values);
 }
 
+INLINE vi code_at(const pq_layout *f, pq_method method, const ranged *blocks, const float *multipliers,
+                  int vector) {
+    const int block = vector * LANES / f->size;
+    const vf min = f_set(read_f32((const float *)&blocks->min + block));
+    return direct_code(f, method, blocks->x[vector], f_set(multipliers[block]), min);
+}
+
+// Codes that are whole bytes are in order as soon as they are narrowed, and need no turning.
+INLINE void write_bytes(const pq_layout *f, pq_method method, const ranged *blocks, vi scale,
+                        const float *multipliers, uint8_t *out) {
+    const int piece = VECTOR_BYTES < f->size ? VECTOR_BYTES : f->size;
+    EACH(i, f->size / 4) {
+        vi four[4];
+        EACH(k, 4) four[k] = code_at(f, method, blocks, multipliers, 4 * i + k);
+        const vi bytes = i_xor(q_interleave(b_narrow(four[0], four[1], four[2], four[3])), b_set(0x80));
+        EACH(k, VECTOR_BYTES / piece) {
+            const int column = i * VECTOR_BYTES + k * piece;
+            memcpy(out + column / f->size * f->bytes + f->codes.low.at + column % f->size,
+                   (const uint8_t *)&bytes + k * piece, piece);
+        }
+    }
+    store_loose_scales(f, scale, out, f->bytes);
+}
+
 INLINE void write_directly(const pq_layout *f, pq_method method, const ranged *blocks, vi scale,
                            const float *multipliers, uint8_t *out) {
+    if (f->codes.low.bits == 8) {
+        write_bytes(f, method, blocks, scale, multipliers, out);
+        return;
+    }
     const int vectors = f->size / LANES;
     vi codes[MAX_PLAIN_BLOCK / 4];
     EACH(q, QUADS) {
         EACH(i, vectors) {
             vi four[4];
-            EACH(r, 4) {
-                const int block = 4 * q + r;
-                four[r] = direct_code(f, method, blocks->x[block * vectors + i], f_set(multipliers[block]),
-                                      f_set(read_f32((const float *)&blocks->min + block)));
-            }
+            EACH(r, 4) four[r] = code_at(f, method, blocks, multipliers, (4 * q + r) * vectors + i);
             codes[i * QUADS + q] = b_narrow(four[0], four[1], four[2], four[3]);
         }
     }

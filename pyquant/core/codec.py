@@ -31,24 +31,24 @@ from .threads import BETWEEN_SIGNALS, spells, thread_count
 
 _DECODE_NS = 0.1  # per weight
 SCALAR_SLOWDOWN = 40
-_NAME = (str, type(None))
+
 _allocate, _quantize = np.empty, lib.pq_quantize
 
 
 def _plan(
     format: FormatLike,
-    isa: str | None,
+    isa_id: int,
     shape: tuple[int, ...],
-    method: str | None = None,
-    importance: bool = False,
-    divisor: float | None = None,
-    threshold: float | None = None,
-) -> tuple[Format, int, Any, tuple[int, ...], float]:
-    """What follows from the options alone: the format, the ISA, the rule, the bytes' shape and the work."""
-    spec, isa_id = find_format(format), find_isa(isa)
+    method: str | None,
+    importance: bool,
+    divisor: float | None,
+    threshold: float | None,
+) -> tuple[Format, Any, tuple[int, ...], float]:
+    """What follows from the options alone: the format, the rule, the bytes' shape and the work."""
+    spec = find_format(format)
     rule = find_rule(spec.name, method, importance, divisor, threshold)
     work = math.prod(shape) * rule.cost * (SCALAR_SLOWDOWN if isa_id == SCALAR else 1)
-    return spec, isa_id, rule.c, spec.data_shape(shape), work
+    return spec, rule.c, spec.data_shape(shape), work
 
 
 # For a small array, planning takes longer than quantizing.
@@ -76,16 +76,12 @@ def quantize(
     bytes.
     """
     source, kind, pointer = read_floats(x, "x")
-    shape, size = source.shape, source.size
-    if (
-        method is importance is divisor is threshold is None
-        and type(format) is str
-        and isinstance(isa, _NAME)
-    ):
-        plan = _remembered_plan(format, isa, shape)
-    else:
-        plan = _plan(format, isa, shape, method, importance is not None, divisor, threshold)
-    spec, isa_id, rule, data_shape, work = plan
+    shape, size, isa_id = source.shape, source.size, find_isa(isa)
+    is_named = type(format) is str and (method is None or type(method) is str)
+    plan = _remembered_plan if is_named and divisor is threshold is None else _plan
+    spec, rule, data_shape, work = plan(
+        format, isa_id, shape, method, importance is not None, divisor, threshold
+    )
     data = _allocate(data_shape, UINT8) if out is None else _check_target(out, spec, as_floats(x, "x"))
     if hessian is not None:
         from .feedback import quantize_with_feedback  # built on this function
