@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy import ndarray  # by name on hot paths: Python does not cache look-ups in numpy's namespace
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from .._native import ffi, lib
 
@@ -32,7 +32,8 @@ from_buffer = ffi.from_buffer
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def dtype_id(dtype: np.dtype[Any], what: str) -> int:
@@ -44,9 +45,8 @@ def dtype_id(dtype: np.dtype[Any], what: str) -> int:
     return DTYPE_IDS[dtype]
 
 
-def float_dtype(dtype: Any) -> np.dtype[Any]:
-    found: np.dtype[Any] = bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
-    return found
+def float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    return bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
 
 
 def as_array(x: object, what: str) -> Array:
