@@ -58,7 +58,7 @@ typedef struct {
     void (*run)(const pq_tile *tile);
 } pq_shape;
 
-enum { MAX_SHAPES = 6, MAX_TILE_PANELS = 4 };
+enum { MAX_SHAPES = 10, MAX_TILE_PANELS = 4 };
 
 typedef struct {
     // Unpacks one panel once, for many tokens, into at most record_bytes per row and span.

@@ -53,7 +53,7 @@ static void multiply_along_rows(void *context, size_t first, size_t count, int w
 static bool goes_along_rows(const linear_job *job, size_t tokens) {
     if (job->w->rows < job->lanes / 2) return true; // so few rows are never packed
     if (job->w->packed_lanes) return false;
-    if (keeps_float(job)) return tokens == 1;
+    if (keeps_float(job)) return tokens == 1 && job->w->columns >= job->lanes * SLICE;
     // Each step along a row gathers all its scales. Short rows waste much of that, and offsets double it.
     const size_t steps = has_subs(job->f) ? 0 : has_offset(job->f) ? 2 : 1;
     return tokens <= 2 && job->w->columns >= steps * job->lanes * SLICE;
