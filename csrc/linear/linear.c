@@ -56,7 +56,7 @@ static bool goes_along_rows(const linear_job *job, size_t tokens) {
     if (keeps_float(job)) return tokens == 1 && job->w->columns >= job->lanes * SLICE;
     // Each step along a row gathers all its scales. Short rows waste much of that, and offsets double it.
     const size_t steps = has_subs(job->f) ? 0 : has_offset(job->f) ? 2 : 1;
-    return tokens <= 2 && job->w->columns >= steps * job->lanes * SLICE;
+    return tokens <= 2 && job->w->columns >= tokens * steps * job->lanes * SLICE;
 }
 
 // Decides the way through, and the sizes of the scratch. Returns the tokens in a round.

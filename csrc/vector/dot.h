@@ -11,18 +11,16 @@ INLINE bool past_end(const pq_layout *f, size_t column, size_t columns) {
 
 INLINE void dequantize(const pq_layout *f, const uint8_t *data, size_t blocks, float *out) {
     const size_t columns = blocks * f->size;
-    for (size_t at = 0; at < columns; at += STEP_COLUMNS, data += step_bytes(f)) {
-        const size_t count = min_size(STEP_COLUMNS, columns - at);
+    for (size_t at = 0; at < columns; at += STEP_COLUMNS) {
         uint8_t side[MAX_STEP_BYTES];
-        const uint8_t *p = whole_step(f, data, count, side);
         decoded_step step;
-        decode_step(f, p, &step);
-        ROLLED for (size_t slice = 0; slice * SLICE < count; slice++) {
-
+        decode_step(f, data, at, columns, side, &step);
+        const size_t end = step.end;
+        float *const start = out + step.column;
+        ROLLED for (size_t slice = step.first / SLICE; slice * SLICE < end; slice++) {
             EACH(i, PER_SLICE) {
                 const size_t column = slice * SLICE + i * LANES;
-                if (!past_end(f, column, count))
-                    f_store(out + at + column, step_weights(f, p, &step, slice, i));
+                if (!past_end(f, column, end)) f_store(start + column, step_weights(f, &step, slice, i));
             }
         }
     }
@@ -35,18 +33,17 @@ INLINE double total_of(const vf total[4]) {
 
 INLINE double dot_float(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns) {
     vf total[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
-    for (size_t at = 0; at < columns; at += STEP_COLUMNS, a += step_bytes(f)) {
-        const size_t count = min_size(STEP_COLUMNS, columns - at);
+    for (size_t at = 0; at < columns; at += STEP_COLUMNS) {
         uint8_t side[MAX_STEP_BYTES];
-        const uint8_t *p = whole_step(f, a, count, side);
         decoded_step step;
-        decode_step(f, p, &step);
-        ROLLED for (size_t slice = 0; slice * SLICE < count; slice++) {
+        prefetch_bytes(a + row_bytes(f, at) + READ_AHEAD, step_bytes(f)); // for linear, row after row
+        decode_step(f, a, at, columns, side, &step);
+        ROLLED for (size_t slice = step.first / SLICE; slice * SLICE < step.end; slice++) {
             EACH(i, PER_SLICE) {
                 const size_t column = slice * SLICE + i * LANES;
-                if (past_end(f, column, count)) continue;
+                if (past_end(f, column, step.end)) continue;
                 const vf sum =
-                    f_fma(step_weights(f, p, &step, slice, i), f_load(b + 4 * (at + column)), total[0]);
+                    f_fma(step_weights(f, &step, slice, i), f_load(b + 4 * (step.column + column)), total[0]);
                 EACH(k, 3) total[k] = total[k + 1];
                 total[3] = sum;
             }
