@@ -84,8 +84,6 @@ void pq_convert(int isa, const void *x, pq_dtype from, size_t count, void *out, 
 // weight = scale * (levels ? levels[code] : code - zero) + offset
 void pq_split_blocks(int format, const void *data, size_t blocks, uint8_t *codes, float *scales,
                      float *offsets);
-// Rewrites the codes of existing blocks and keeps their scales.
-void pq_replace_codes(int format, void *data, size_t blocks, const uint8_t *codes);
 
 // ---- Products
 

@@ -61,8 +61,7 @@ INLINE vh h_from_float(vf v) { return (vh)vcvt_f16_f32(v); }
 
 // Loading a lane takes a turn on a vector pipe, and those are what a dot waits for. The integer pipes are
 // idle.
-INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
-    (void)limit;
+INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
     if (at[0] == at[LANES - 1]) return vdup_n_u16(read_u16(p + at[0]));
     uint64_t joined = 0;
     EACH(i, LANES) joined |= (uint64_t)read_u16(p + at[i]) << 16 * i;

@@ -56,8 +56,7 @@ INLINE vh h_load(const uint8_t *p) {
 INLINE void h_store(uint8_t *p, vh v) { write_u64(p, ((__vector unsigned long long)vec_pack(v, v))[0]); }
 INLINE vi h_widen(vh v) { return v; }
 INLINE vh h_narrow(vi v) { return v; }
-INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
-    (void)limit;
+INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
     return (vh){read_u16(p + at[0]), read_u16(p + at[1]), read_u16(p + at[2]), read_u16(p + at[3])};
 }
 

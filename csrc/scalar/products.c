@@ -45,16 +45,6 @@ void pq_split_blocks(int format, const void *data, size_t blocks, uint8_t *codes
     }
 }
 
-void pq_replace_codes(int format, void *data, size_t blocks, const uint8_t *codes) {
-    const pq_layout *f = &pq_layouts[format];
-    for (size_t b = 0; b < blocks; b++) {
-        pq_fields block;
-        pq_read_block(format, (uint8_t *)data + b * f->bytes, &block);
-        memcpy(block.codes, codes + b * f->size, f->size);
-        pq_write_block(format, &block, (uint8_t *)data + b * f->bytes);
-    }
-}
-
 static void decode(int format, const uint8_t *row, size_t first, size_t count, float *out) {
     if (format == FLOAT_ROW) {
         memcpy(out, row + first * sizeof(float), count * sizeof(float));

@@ -26,9 +26,10 @@
 // b_narrow(a, b, c, d)      in each quad, the lanes of a, then of b, c and d, as bytes clamped to 0..255
 //
 // h_load h_store h_widen (with zeros) h_narrow (of 0..65535) h_to_float h_from_float (float16, nearest even)
-// h_gather(p, at, limit)    lane i from p + at[i]. `at` never falls. May read anything in p..p + limit
+// h_gather(p, at)           lane i from p + at[i], a field of one block after another. May read all those
+// blocks
 //
-// q_gather(p, at, limit)    quad q from p + at[q]
+// q_gather(p, at, limit)    quad q from p + at[q]. May read anything in p..p + limit
 // q_gather_pairs(p, at, pair)   the same for pair[0], and from 16 bytes further on for pair[1]
 // q_load(p, stride)  q_store(p, stride, v)   quad q at p + q * stride, which varies at run time
 // q_transpose(v[4])         lane j of v[i] swaps with lane i of v[j], within each quad

@@ -84,7 +84,7 @@ INLINE void row_codes(const pq_layout *f, const uint8_t *p, int slice, int bias,
 INLINE vh row_halves(const pq_layout *f, const uint8_t *p, int column, int byte) {
     int at[LANES];
     EACH(i, LANES) at[i] = block_start(f, column + i * SLICE) + byte;
-    return h_gather(p, at, step_bytes(f));
+    return h_gather(p, at);
 }
 
 // The sub-scales (list 0) or sub-offsets (list 1), likewise. A quad's four come from one block's 16 bytes.

@@ -72,8 +72,7 @@ INLINE __m128i blend_eight(const uint8_t *p, const int at[8]) {
     return _mm_blend_epi32(v[0], v[1], 0xc);
 }
 
-INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
-    (void)limit;
+INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
     __m128i halves[2];
     const bool blends = at[1] - at[0] > 16 && at[1] - at[0] < 32;
     EACH(i, 2) halves[i] = blends ? blend_eight(p, at + 8 * i) : gather_eight(p, at + 8 * i);

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..analysis.activations import DEVIATIONS, STATISTICS, check_deviations
-from ..files.disk import check_target
+from ..files.disk import check_not_among
 from .output import print_json, print_table, progress
 from .perplexity import add_model_and_text
 
@@ -22,10 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_deviations(args.deviations)
-    if args.output is not None and (target := check_target(args.output)).exists():
-        for source in (Path(args.text), Path(args.model), *Path(args.model).glob("*.safetensors")):
-            if source.exists() and target.samefile(source):
-                raise ValueError(f"the output {args.output} is the input {source}, which would be lost")
+    if args.output is not None:
+        check_not_among(args.output, args.text, args.model, *Path(args.model).glob("*.safetensors"))
     from ..torch import calibrate, load_model, load_tokenizer
     from ..torch.text import read_text
 

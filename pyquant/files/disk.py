@@ -82,6 +82,14 @@ def check_target(path: PathLike) -> Path:
     return target
 
 
+def check_not_among(target: PathLike, *inputs: object) -> None:
+    """Refuses a target that cannot be written, or is one of the inputs under any name."""
+    path = check_target(target)
+    for source in inputs if path.exists() else ():
+        if isinstance(source, str | os.PathLike) and os.path.exists(source) and path.samefile(source):
+            raise ValueError(f"the target {target} is the input {source}, which would be lost; name another")
+
+
 def _open_unnamed(folder: Path) -> int | None:
     """On Linux, a file with no name, which even a killed process does not leave behind."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):

@@ -13,7 +13,7 @@ from ..core.threads import thread_count
 from ..version import __version__
 from . import gguf
 from .converting import Converted
-from .disk import PathLike, check_target
+from .disk import PathLike, check_not_among
 from .loading import Model, load
 from .planning import NOT_A_WEIGHT, Choice, Planner, some
 from .stored import in_memory
@@ -45,12 +45,7 @@ class Report(NamedTuple):
 
 
 def check_not_input(target: PathLike, model: Model, *others: object) -> None:
-    """Refuses a target that cannot be written, or is one of the inputs under any name."""
-    path = check_target(target)
-    inputs = [model.path, *(file.path for file in model.files), *others]
-    for source in inputs if path.exists() else ():
-        if isinstance(source, str | os.PathLike) and os.path.exists(source) and path.samefile(source):
-            raise ValueError(f"the target {target} is the input {source}, which would be lost; name another")
+    check_not_among(target, model.path, *(file.path for file in model.files), *others)
 
 
 def _use_encoded(choices: dict[str, Choice], encoded: Mapping[str, Any]) -> dict[str, Writable]:
