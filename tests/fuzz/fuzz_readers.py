@@ -138,17 +138,17 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("reader", choices=READERS)
-    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--minutes", type=float, default=20, help="of CPU time")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
     signal.signal(signal.SIGPROF, signal.default_int_handler)  # a slow case shows as KeyboardInterrupt
-    folder, end, outcomes = Path(tempfile.mkdtemp()), time.monotonic() + 60 * args.minutes, []
+    folder, outcomes = Path(tempfile.mkdtemp()), []
     print(f"The current case is {folder / 'case'}", flush=True)
     for accepted in cases(args.reader, folder, args.seed):
         signal.setitimer(signal.ITIMER_PROF, 2)
         outcomes.append(accepted)
-        if time.monotonic() > end:
+        if time.process_time() > 60 * args.minutes:
             break
     print(
         f"{len(outcomes):,} cases, {sum(outcomes):,} accepted, {time.process_time():.0f} s of CPU: no fault"
