@@ -1,5 +1,4 @@
 #include "cpu.h"
-#include "compiler.h"
 
 static bool has_all(uint64_t bits, uint64_t wanted) { return (bits & wanted) == wanted; }
 
@@ -46,6 +45,18 @@ unsigned pq_cpu_features(void) {
     const bool osxsave = leaf1[2] >> 27 & 1; // without it, XGETBV traps
     const pq_cpuid id = {leaf1[2], leaf7[1], leaf7[2], leaf7_1[0], osxsave ? read_xcr0() : 0};
     return pq_x86_features(&id);
+}
+
+static bool is_amd(void) {
+    uint32_t vendor[4];
+    cpuid(0, 0, vendor);
+    return memcmp(&vendor[1], "Auth", 4) == 0;
+}
+
+bool pq_cpu_has_idle_pipes(void) {
+    static volatile int answer = -1; // kept, because CPUID takes microseconds in a virtual machine
+    if (answer < 0) answer = is_amd();
+    return answer;
 }
 
 #define ODD_MODES 0xe040u // MXCSR: flush to zero, rounding, denormals are zero
@@ -95,6 +106,10 @@ unsigned pq_cpu_features(void) { return 0; }
 #define ODD_MODES (FE_UPWARD | FE_DOWNWARD | FE_TOWARDZERO)
 static uint64_t get_mode(void) { return (uint64_t)fegetround(); }
 static void set_mode(uint64_t mode) { fesetround((int)mode); }
+#endif
+
+#if !PQ_X86
+bool pq_cpu_has_idle_pipes(void) { return false; }
 #endif
 
 uint64_t pq_enter_default_float_mode(void) {

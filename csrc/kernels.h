@@ -27,7 +27,7 @@ enum { MAX_LANES = 16, PACK_OVERREAD = 16 };
 // Activations are rounded a slice at a time, and kept as one record per span of weights that share a scale:
 //     | int8 codes [span] | float32 scale | extra [4] |
 // For weights with an offset, `extra` is the float32 sum of the rounded activations. For the others it is the
-// int32 that cancels what the ISA adds to their codes.
+// int32 that a sum starts from, which cancels what the ISA adds to their codes.
 enum { SLICE = 32 };
 INLINE int span_of(const pq_layout *f) { return f->group < SLICE ? f->group : SLICE; }
 INLINE int record_bytes(const pq_layout *f) { return span_of(f) + 8; }

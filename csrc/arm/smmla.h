@@ -28,7 +28,7 @@ INLINE void expand_pairs(const pq_layout *f, const uint8_t *block, size_t column
         group_scales scales;
         panel_scales(f, block, &scales);
         const vf *others = has_offset(f) ? scales.offset : scales.scale;
-        ROLLED for (stretch at = {0, length}; at.start < f->size; at.start += length) {
+        ROLLED for (stretch at = {.length = length}; at.start < f->size; at.start += length) {
             prefetch_stretch(f, block + READ_AHEAD, at);
             EACH(s, length / span) {
                 const int group = group_at(f, at, s * span);
@@ -104,7 +104,8 @@ INLINE void paired_tile(const pq_layout *f, const pq_tile *tile, int panels, int
                 const vf offset = f_from_bits(high_halves(both, both));
                 EACH(t, tokens / 2) {
                     vf *total = &y[p][2 * t + pair];
-                    *total = add_scaled(f, *total, (vi)whole[t], scale, offset, x[t].scale, x[t].sum);
+                    *total =
+                        add_scaled(f, *total, f_from_int((vi)whole[t]), scale, offset, x[t].scale, x[t].sum);
                 }
             }
         }

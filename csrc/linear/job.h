@@ -17,6 +17,7 @@ typedef struct {
     const float *bias; // zeros if the caller gave none
 
     bool along_rows; // makes no panels
+    bool gapless;    // each token's records follow on from the last one's
     bool expands;    // has tokens enough for the expanded tiles
     size_t band;     // panels that go through the tiles together
     size_t chunk;    // columns that are packed or expanded at a time

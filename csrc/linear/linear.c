@@ -1,4 +1,5 @@
 // pq_linear: chooses a way through the product, prepares the activations, and shares out the rows.
+#include "cpu.h"
 #include "job.h"
 #include "scalar/reference.h"
 
@@ -8,6 +9,7 @@ enum {
     ROUND_BYTES = 4 << 20, // prepared activations at a time; each round reads the weights once
     MAX_ROUND = 1020,      // tokens; a multiple of every tile's
     PACK_CHUNK = 2048,     // columns of ggml's layout to pack at a time, if they are not expanded too
+    FREE_TOKENS = 64,      // that repay expanding where unpacking is nearly free
     L2_BYTES = 1 << 20,
     L1_ROWS_BYTES = 16384, // of weights, which go along rows for one token after another
 };
@@ -17,14 +19,15 @@ static size_t whole_lines(size_t bytes) { return divide_up(bytes, 64) * 64; }
 static void prepare_tokens(void *context, size_t first, size_t count, int worker) {
     (void)worker;
     const linear_job *job = context;
-    const size_t columns = job->w->columns;
-    for (size_t t = first; t < first + count; t++) {
+    const size_t columns = job->w->columns, together = job->gapless ? count : 1;
+    for (size_t t = first; t < first + count; t += together) {
         const uint8_t *source = job->source + t * columns * dtype_bytes(job->dtype);
         uint8_t *x = job->x + t * job->x_stride;
         if (keeps_float(job))
             job->table->widen(source, job->dtype, columns, (float *)x);
         else
-            job->table->round(job->f, source, job->dtype, columns, job->static_scale, job->along_rows, x);
+            job->table->round(job->f, source, job->dtype, together * columns, job->static_scale,
+                              job->along_rows, x);
     }
 }
 
@@ -60,17 +63,29 @@ static bool goes_along_rows(const linear_job *job, size_t tokens) {
     return tokens <= 2 && job->w->columns >= tokens * steps * job->lanes * SLICE;
 }
 
+// Whether to unpack each chunk once for all the tokens, and not again in each tile.
+static bool repays_expanding(const linear_job *job, size_t tokens) {
+    const bool is_light = !has_subs(job->f) && job->f->codes.low.run > 1;
+    // Only AVX-512 has the registers to unpack inside its largest tile.
+    const bool is_free = is_light && !keeps_float(job) && job->lanes == 16 && pq_cpu_has_idle_pipes();
+    return tokens >= (size_t)(is_free ? FREE_TOKENS : job->product->expand_from);
+}
+
 // Decides the way through, and the sizes of the scratch. Returns the tokens in a round.
 static size_t plan(linear_job *job, size_t tokens) {
     const pq_layout *f = job->f;
     const size_t columns = job->w->columns, slices = divide_up(columns, job->lanes * SLICE) * job->lanes;
     job->along_rows = goes_along_rows(job, tokens);
-    job->expands = tokens >= (size_t)job->product->expand_from;
+    job->expands = repays_expanding(job, tokens);
 
     // An odd number of cache lines keeps a tile's tokens out of each other's cache sets.
     const size_t x_bytes =
         keeps_float(job) ? columns * sizeof(float) : slices * rounded_slice_bytes(f, job->along_rows);
     job->x_stride = whole_lines(x_bytes) | 64;
+    // Rounding takes `lanes` slices at a time. Where that would waste some, tokens are rounded as one long
+    // row.
+    job->gapless = !keeps_float(job) && !job->along_rows && columns % SLICE == 0 && columns < slices * SLICE;
+    if (job->gapless) job->x_stride = columns / SLICE * rounded_slice_bytes(f, false);
     const size_t most = min_size(MAX_ROUND, divide_up(ROUND_BYTES, job->x_stride * MAX_TOKENS) * MAX_TOKENS);
     const size_t round =
         tokens <= most ? tokens : divide_up(tokens, divide_up(tokens, most) * MAX_TOKENS) * MAX_TOKENS;
@@ -110,17 +125,19 @@ int pq_linear(int isa, const pq_matrix *w, const void *x, pq_dtype dtype, size_t
         .dtype = dtype,
     };
     const size_t round = plan(&job, tokens), zeros = bias ? 0 : w->rows * sizeof(float);
-    uint8_t *memory = malloc(round * job.x_stride + threads * job.worker_bytes + zeros + 64);
+    const size_t x_bytes = whole_lines(round * job.x_stride + job.lanes * rounded_slice_bytes(job.f, false));
+    uint8_t *memory = malloc(x_bytes + threads * job.worker_bytes + zeros + 64);
     if (!memory) return 0;
     job.x = memory + (64 - (uintptr_t)memory % 64);
-    job.scratch = job.x + round * job.x_stride;
+    job.scratch = job.x + x_bytes;
     job.bias = bias ? bias : memset(job.scratch + threads * job.worker_bytes, 0, zeros);
 
     for (size_t t = 0; t < tokens; t += round) {
         job.tokens = min_size(round, tokens - t);
         job.source = (const uint8_t *)x + t * w->columns * dtype_bytes(dtype);
         job.y = (float *)y + t * w->rows;
-        pq_parallel(prepare_tokens, &job, job.tokens, divide_up(1 << 17, w->columns), threads);
+        const size_t unit = job.gapless ? job.lanes : 1; // so that no thread writes past its own tokens
+        pq_parallel(prepare_tokens, &job, job.tokens, divide_up(1 << 17, w->columns * unit) * unit, threads);
         pq_parallel(job.along_rows ? multiply_along_rows : pq_multiply_bands, &job, w->rows,
                     job.band * job.lanes, threads);
     }

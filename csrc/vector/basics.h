@@ -4,6 +4,8 @@
 
 #include <math.h>
 
+#define ALL_LANES ((1u << LANES) - 1)
+
 INLINE vf f_zero(void) { return f_set(0); }
 INLINE vf f_abs(vf v) { return f_from_bits(i_and(f_bits(v), i_set(0x7fffffff))); }
 INLINE vf f_negate(vf v) { return f_from_bits(i_xor(f_bits(v), i_set(0x80000000))); }
@@ -67,6 +69,19 @@ INLINE vi biased(const pq_layout *f, vi codes, int bias) {
     return bias == f->codes.zero ? codes : b_sub(codes, b_set(f->codes.zero - bias));
 }
 
+// Four vectors of QUADS slices each, with four partial sums a slice -> one whole sum a lane.
+INLINE vi slice_sums(const vi parts[4], int largest) {
+    const vi pairs[2] = {q_add_pairs(parts[0], parts[1], largest), q_add_pairs(parts[2], parts[3], largest)};
+    return q_interleave(q_add_pairs(pairs[0], pairs[1], 2 * largest));
+}
+
+// The sum of w times x over `count` vectors.
+INLINE vi products(const vi *w, const vi *x, int count, int reach) {
+    sums s = sums_start(i_set(0));
+    EACH(i, count) s = sums_add(s, w[i], x[i], i, reach);
+    return sums_total(s);
+}
+
 INLINE vf load_floats(const uint8_t *p, pq_dtype dtype) {
     switch (dtype) {
     case PQ_FLOAT16: return h_to_float(h_load(p));
@@ -98,7 +113,9 @@ INLINE void store_words(uint8_t *p, size_t stride, const vi *words, int count) {
         EACH(i, count) {
             uint32_t lanes[LANES];
             i_store(lanes, words[i]);
-            EACH(r, LANES) write_u32(p + r * stride + 4 * i, lanes[r]);
+            const uint32_t *stored = lanes;
+            OPAQUE(stored, "r"); // or gcc takes the vector apart in registers, which is slower than reloading
+            EACH(r, LANES) write_u32(p + r * stride + 4 * i, stored[r]);
         }
         return;
     }
@@ -136,6 +153,12 @@ NOINLINE vf load_columns(const uint8_t *p, pq_dtype dtype, size_t stride, int ro
     case PQ_FLOAT64: return f_from_bits(load_columns_of(p, PQ_FLOAT64, stride, LANES, columns, out));
     default: return f_from_bits(load_columns_of(p, PQ_FLOAT32, stride, LANES, columns, out));
     }
+}
+
+// Not inlined: given a size that it knows, gcc uses string instructions, which are slow to start.
+NOINLINE const uint8_t *padded(const uint8_t *p, size_t bytes, uint8_t *side, size_t room) {
+    memset(side + bytes, 0, room - bytes);
+    return memcpy(side, p, bytes);
 }
 
 INLINE void prefetch_bytes(const uint8_t *p, int count) {

@@ -73,6 +73,4 @@ INLINE vm fits_halves(const pq_layout *f, vi scale, vi offset) {
     return f_less(f_from_int(size), f_set(0x7c00));
 }
 
-#define ALL_LANES ((1u << LANES) - 1)
-
 INLINE vi to_half(vf v) { return h_widen(h_from_float(v)); }

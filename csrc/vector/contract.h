@@ -43,6 +43,7 @@
 // sums_add_word(s, w, load_four_words(p), word, step, reach)   x is one of those words, in every lane
 // WIDE_BIAS                 0 if sums_add wants wide codes signed, or 128 if it wants that added to them
 // SIGNED_CODES              1 if w may also be negative, down to -reach
+// TILE_START                optional: the bits of 1.5 * 2^23, so that a tile's sums are floats as they stand
 //
 // prefetch(p)               any address
 #pragma once

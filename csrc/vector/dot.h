@@ -67,19 +67,6 @@ INLINE double dot_decoded(const pq_layout *f, const uint8_t *a, const uint8_t *b
     return total;
 }
 
-// Four vectors of QUADS slices each, with four partial sums a slice -> one whole sum a lane.
-INLINE vi slice_sums(const vi parts[4], int largest) {
-    const vi pairs[2] = {q_add_pairs(parts[0], parts[1], largest), q_add_pairs(parts[2], parts[3], largest)};
-    return q_interleave(q_add_pairs(pairs[0], pairs[1], 2 * largest));
-}
-
-// The sum of w times x over `count` vectors.
-INLINE vi products(const vi *w, const vi *x, int count, int reach) {
-    sums s = sums_start(i_set(0));
-    EACH(i, count) s = sums_add(s, w[i], x[i], i, reach);
-    return sums_total(s);
-}
-
 // a's format is f, and b's is g, which has no offset.
 INLINE double dot_int8(const pq_layout *f, const pq_layout *g, const uint8_t *a, const uint8_t *b,
                        size_t columns) {

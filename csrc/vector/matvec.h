@@ -23,8 +23,8 @@ INLINE vf add_row_part(const pq_layout *f, const uint8_t *p, int slice, const ro
         vi whole = slice_sums(wx[half], 4 * count * 127 * (is_wide(f) ? 255 : reach_of(f)));
         if (!has_offset(f)) whole = i_add(whole, x->extra[half]);
         const vf offset = has_offset(f) ? row_offsets(f, p, slice, half) : f_zero();
-        const vf sum = add_scaled(f, total, whole, row_scales(f, p, slice, half), offset, x->scale,
-                                  f_from_bits(x->extra[half]));
+        const vf sum = add_scaled(f, total, f_from_int(whole), row_scales(f, p, slice, half), offset,
+                                  x->scale, f_from_bits(x->extra[half]));
         // The next row's scale may be a NaN, so lanes past this one's end are left out, not multiplied by 0.
         int ends[LANES];
         EACH(i, LANES) ends[i] = i * SLICE + 16 * half;

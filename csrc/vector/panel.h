@@ -53,13 +53,17 @@ INLINE int bit_in_word(const pq_layout *f, int byte) { return 8 * ((byte - words
 // small. So `start` varies at run time, and `length` is a constant.
 typedef struct {
     int start, length;
+    bool loads_once; // x86 would otherwise read a word again for each field in it
 } stretch;
 
 // Adds one plane's bits to `codes`, from bit `up` on, for four columns at `column` within the stretch.
 INLINE vi add_panel_plane(const pq_layout *f, pq_plane plane, int up, const uint8_t *block, stretch at,
                           int column, vi codes) {
     const pq_field outer = field_of(plane, at.start), inner = field_of(plane, column);
-    const vi word = panel_word(f, block + (outer.byte - plane.at) * LANES, inner.byte);
+    vi word = panel_word(f, block + (outer.byte - plane.at) * LANES, inner.byte);
+#if PQ_X86
+    if (at.loads_once) OPAQUE(word, "v");
+#endif
     const int mask = (1 << plane.bits) - 1;
     if (plane.bits == 8) return word;
     if (plane.run == 1) { // the four are in one byte: copy it to all four, and test each one's own bits
@@ -150,7 +154,7 @@ INLINE void expand(const pq_layout *f, const uint8_t *block, size_t columns, uin
     for (size_t left = columns / f->size; left; left--, block += panel_block_bytes(f)) {
         group_scales scales;
         panel_scales(f, block, &scales);
-        ROLLED for (stretch at = {0, length}; at.start < f->size; at.start += length) {
+        ROLLED for (stretch at = {.length = length}; at.start < f->size; at.start += length) {
             prefetch_stretch(f, block + READ_AHEAD, at);
             EACH(s, length / span) {
                 const int group = group_at(f, at, s * span);

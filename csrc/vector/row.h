@@ -14,12 +14,6 @@ INLINE int quad_window(const pq_layout *f, int byte) {
     return byte + 16 <= step_bytes(f) ? byte : step_bytes(f) - 16;
 }
 
-// Not inlined: given a size that it knows, gcc uses string instructions, which are slow to start.
-NOINLINE const uint8_t *padded(const uint8_t *p, size_t bytes, uint8_t *side, size_t room) {
-    memset(side + bytes, 0, room - bytes);
-    return memcpy(side, p, bytes);
-}
-
 // The row's last, short step, followed by zeros, which decode to nothing.
 INLINE const uint8_t *whole_step(const pq_layout *f, const uint8_t *p, size_t columns, uint8_t *side) {
     return columns >= STEP_COLUMNS ? p : padded(p, row_bytes(f, columns), side, step_bytes(f));

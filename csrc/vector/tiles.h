@@ -31,20 +31,20 @@ INLINE void add_span(const pq_layout *f, totals y, int panels, int tokens, const
     const int span = span_of(f);
     sums s[MAX_TILE_PANELS][MAX_TILE_TOKENS];
     EACH(t, tokens) {
-        const vi start = i_set(has_offset(f) || !bias_of(f) ? 0 : read_u32(x + t * x_stride + span + 4));
+        const vi start =
+            i_set(has_offset(f) || !bias_of(f) ? TILE_START : read_u32(x + t * x_stride + span + 4));
         EACH(p, panels) s[p][t] = sums_start(start);
     }
-    EACH(quad, span / 16) {
-        four_words words[MAX_TILE_TOKENS];
-        EACH(t, tokens) words[t] = load_four_words(x + t * x_stride + 16 * quad);
-        EACH(word, 4) {
-            const int i = 4 * quad + word;
-            vi codes[MAX_TILE_PANELS];
-            EACH(p, panels)
-                codes[p] = at.length ? panel_codes(f, w[p].codes, at, column + 4 * i)
-                                     : i_load(w[p].codes + i * VECTOR_BYTES);
-            EACH(t, tokens)
-                EACH(p, panels) s[p][t] = sums_add_word(s[p][t], codes[p], words[t], word, i, reach_of(f));
+    EACH(step, span / 4) {
+        // Few tokens wait for loads, so a word's second nibbles are used while it is still in a register.
+        const int i = at.loads_once && span == SLICE ? step / 2 + step % 2 * 4 : step;
+        vi codes[MAX_TILE_PANELS];
+        EACH(p, panels)
+            codes[p] = at.length ? panel_codes(f, w[p].codes, at, column + 4 * i)
+                                 : i_load(w[p].codes + i * VECTOR_BYTES);
+        EACH(t, tokens) {
+            const four_words words = load_four_words(x + t * x_stride + i / 4 * 16);
+            EACH(p, panels) s[p][t] = sums_add_word(s[p][t], codes[p], words, i % 4, step, reach_of(f));
         }
     }
     EACH(t, tokens) {
@@ -52,7 +52,16 @@ INLINE void add_span(const pq_layout *f, totals y, int panels, int tokens, const
                  x_sum = f_set(read_f32(x + t * x_stride + span + 4));
         EACH(p, panels) {
             const vf offset = has_offset(f) ? f_load(w[p].offset) : f_zero();
-            y[p][t] = add_scaled(f, y[p][t], sums_total(s[p][t]), f_load(w[p].scale), offset, x_scale, x_sum);
+            const vi total = sums_total(s[p][t]);
+            const vf start = f_from_bits(i_set(TILE_START));
+            vf whole = TILE_START ? f_sub(f_from_bits(total), start) : f_from_int(total);
+            vf scale = f_load(w[p].scale);
+            // start * scale is exact and serves every token, so one fused step gives the same bits as two.
+            if (TILE_START && !at.length && f->rule != BY_EXPONENT) {
+                whole = f_fma(f_from_bits(total), scale, f_mul(scale, f_negate(start)));
+                scale = f_set(1);
+            }
+            y[p][t] = add_scaled(f, y[p][t], whole, scale, offset, x_scale, x_sum);
         }
     }
 }
@@ -63,20 +72,25 @@ INLINE void packed_tile(const pq_layout *f, const pq_tile *tile, int panels, int
     const size_t stride = tile->w_stride, x_stride = tile->x_stride;
     const ptrdiff_t ahead = tile->ahead - tile->w;
     const int span = span_of(f), length = stretch_length(f, panels * tokens > 1 ? 2 * SLICE : SLICE);
+    const bool loads_once = tokens <= 2 && f->codes.low.bits == 4 && f->codes.low.run == 16;
     totals y;
     start_totals(y, tile, panels, tokens);
     for (size_t left = tile->columns / f->size; left; left--, block += panel_block_bytes(f)) {
         group_scales scales[MAX_TILE_PANELS];
         EACH(p, panels) panel_scales(f, block + p * stride, &scales[p]);
-        ROLLED for (stretch at = {0, length}; at.start < f->size; at.start += length) {
+        ROLLED for (stretch at = {0, length, loads_once}; at.start < f->size; at.start += length) {
             EACH(s, length / span) {
                 const int group = group_at(f, at, s * span);
                 span_view w[MAX_TILE_PANELS];
                 EACH(p, panels) {
                     w[p] = (span_view){block + p * stride, &scales[p].scale[group], &scales[p].offset[group]};
+                    // Many tokens leave no registers to keep the last span's words in, so they are loaded
+                    // again.
+                    if (s && tokens > 2 && has_subs(f) && span == SLICE) OPAQUE(w[p].codes, "r");
                     if (s * span % SLICE == 0)
-                        prefetch_stretch(f, w[p].codes + ahead,
-                                         (stretch){at.start + s * span, stretch_length(f, SLICE)});
+                        prefetch_stretch(
+                            f, w[p].codes + ahead,
+                            (stretch){.start = at.start + s * span, .length = stretch_length(f, SLICE)});
                 }
                 add_span(f, y, panels, tokens, w, at, s * span, x, x_stride);
                 x += record_bytes(f);
@@ -101,7 +115,7 @@ INLINE void expanded_tile(const pq_layout *f, const pq_tile *tile, int panels, i
         ahead += SPAN_AHEAD * span_of(f) / SLICE;
         span_view w[MAX_TILE_PANELS];
         EACH(p, panels) w[p] = expanded_span(f, span + p * stride);
-        add_span(f, y, panels, tokens, w, (stretch){0, 0}, 0, x, x_stride);
+        add_span(f, y, panels, tokens, w, (stretch){0}, 0, x, x_stride);
     }
     store_totals(y, tile, panels, tokens);
 }

@@ -100,6 +100,7 @@ enum { SIGNED_CODES = 0 };
 #ifdef DPBUSD
 // vpdpbusd multiplies unsigned by signed bytes and sums in 32 bits, so wide codes get 128 added.
 enum { WIDE_BIAS = 128 };
+#define TILE_START 0x4b400000
 typedef vi sums;
 INLINE sums sums_start(vi start) { return start; }
 INLINE sums sums_add(sums s, vi w, vi x, int step, int reach) {

@@ -20,8 +20,8 @@ from .memory import Buffers
 
 _LONG_DOT = 75 << 10  # columns
 # Kernels have up to 16 rows a panel, and up to 4 panels and 12 tokens a tile. They change to another tile by
-# 32 tokens, and work on up to 2048 columns and 1024 tokens at a time.
-_ROWS, _TOKENS, _CHUNK, _ROUND = 127, 48, 2048, 1024
+# 32 tokens, or on some CPUs by 64, and work on up to 2048 columns and 1024 tokens at a time.
+_ROWS, _TOKENS, _MANY, _CHUNK, _ROUND = 127, 48, 69, 2048, 1024
 
 _MakeBlocks = Callable[[Generator, Format, int, int], Bytes]
 
@@ -174,16 +174,16 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
         yield from sized(3, 1, blocks).cases()
     yield from sized(209, 4, few).cases((209, 1), (192, 2), (144, 3))
     chunk = _CHUNK // spec.block_size
-    yield from sized(33, 34, chunk + few).cases((33, 1), (33, 2), (32, 7), (17, 13))
+    yield from sized(33, _MANY if int8 else 34, chunk + few).cases((33, 1), (33, 2), (32, 7), (17, 13))
     yield from sized(65, 2, 2 * chunk).cases((65, 1))
     yield from sized(2, _ROUND + 9, 1).cases()
 
     columns = 3 * spec.block_size
-    level = np.ones((34, columns)) * rng.choice([-1, 1], (34, 1)) * 2048
+    level = np.ones((_MANY, columns)) * rng.choice([-1, 1], (_MANY, 1)) * 2048
     level[:2] = [[1], [-1]]
-    extremes = np.tile(inputs.extreme_blocks(rng, spec, 3), (3, 1))
-    yield from product(extremes, level).cases((21, 1), (21, 4))
-    for most_tokens in (2, 8, _TOKENS):
+    extremes = np.tile(inputs.extreme_blocks(rng, spec, 3), (5, 1))
+    yield from product(extremes, level).cases((35, 1), (35, 4))
+    for most_tokens in (2, 8, 2 * _TOKENS):
         rows, tokens, blocks = rng.integers(1, (70, most_tokens + 1, 1024 // spec.block_size))
         x = inputs.activations(rng, tokens, blocks * spec.block_size)
         yield from product(inputs.wild_blocks(rng, spec, rows, blocks), x).cases()
