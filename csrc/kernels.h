@@ -45,12 +45,11 @@ typedef struct {
     const uint8_t *ahead; // weights that will be wanted soon: prefetched as the tile goes, and never read
     const float *start;
     float *y;
-    size_t w_stride, x_stride;     // bytes to the next panel, and to the next token
-    size_t start_stride, y_stride; // floats to the next token
-    size_t y_step;                 // floats to the next panel, in start too
+    size_t w_stride, x_stride;       // bytes to the next panel, and to the next token
+    size_t start_stride, y_stride;   // floats to the next token
+    size_t ahead_stride, ahead_step; // bytes to the next panel, and to go on by for each block
+    size_t y_step;                   // floats to the next panel, in start too
 } pq_tile;
-
-enum { SPAN_AHEAD = 256 }; // bytes that an expanded tile prefetches for each 32 columns
 
 typedef struct {
     int panels, tokens;

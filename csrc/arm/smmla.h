@@ -77,7 +77,8 @@ INLINE void swap_pairs(totals y, int panels, int tokens) {
 
 // Activations stay in registers while the rows pass by, so few integer sums are alive at once.
 INLINE void paired_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
-    const uint8_t *words = tile->w, *records = tile->x, *ahead = tile->ahead;
+    const uint8_t *words = tile->w, *records = tile->x;
+    upcoming ahead = upcoming_for(tile, f, span_of(f));
     const size_t stride = tile->w_stride, x_stride = tile->x_stride;
     const int span = span_of(f);
     totals y;
@@ -85,8 +86,7 @@ INLINE void paired_tile(const pq_layout *f, const pq_tile *tile, int panels, int
     swap_pairs(y, panels, tokens);
     for (size_t left = tile->columns / span; left;
          left--, words += expanded_bytes(f), records += record_bytes(f)) {
-        prefetch_bytes(ahead, SPAN_AHEAD * span / SLICE);
-        ahead += SPAN_AHEAD * span / SLICE;
+        prefetch_for_span(&ahead, f, panels);
         token_pair x[MAX_TILE_TOKENS / 2];
         EACH(t, tokens / 2)
             x[t] = load_token_pair(span, records + 2 * t * x_stride, records + (2 * t + 1) * x_stride);

@@ -53,28 +53,27 @@ static void multiply_chunk(const linear_job *job, const chunk *c) {
         .f = f, .columns = c->columns, .x_stride = job->x_stride, .y_stride = n, .y_step = c->step};
     tile.start_stride = c->column ? n : 0;
 
-    // While this chunk is multiplied, as large a share of the next band comes in from memory.
-    const uint8_t *next = (const uint8_t *)job->w->data + (c->row + c->rows) * job->row_bytes +
-                          c->rows * row_bytes(f, c->column);
-    const uint8_t *const next_end = next + c->rows * row_bytes(f, c->columns);
+    // While this chunk is multiplied, as much of the next band comes in from memory. Each tile fetches its
+    // tokens' share, so that memory is busy throughout, and none of them waits for it.
+    const size_t panel_bytes = job->lanes * row_bytes(f, c->columns);
+    const uint8_t *next = c->streams ? c->packed + panel_bytes
+                                     : (const uint8_t *)job->w->data + (c->row + c->rows) * job->row_bytes +
+                                           c->rows * row_bytes(f, c->column);
+    tile.ahead_stride = c->streams ? c->packed_stride : panel_bytes;
 
     for (size_t t = 0; t < job->tokens;) {
         const pq_shape *shape = shape_for(job, c->panels, job->tokens - t);
         tile.x = x + t * job->x_stride;
+        tile.ahead_step = divide_up(job->lanes * f->bytes * shape->tokens, job->tokens);
         tile.w_stride = shape->expanded ? job->expanded_bytes : c->packed_stride;
         for (size_t p = 0; p < c->panels; p += shape->panels) {
             const size_t row = c->row + p * c->step;
             tile.w = (shape->expanded ? c->expanded : c->packed) + p * tile.w_stride;
             tile.y = job->y + t * n + row;
             tile.start = c->column ? tile.y : job->bias + row;
-            tile.ahead = tile.w; // nothing new
-            if (c->streams) {
-                if (t == 0) tile.ahead += READ_AHEAD / shape->panels;
-            } else if (next < next_end) {
-                tile.ahead = next;
-                next += shape->expanded ? c->columns / SLICE * SPAN_AHEAD
-                                        : shape->panels * job->lanes * row_bytes(f, c->columns);
-            }
+            tile.ahead = next + p * tile.ahead_stride + panel_bytes * t / job->tokens;
+            if (c->streams && (size_t)shape->tokens == job->tokens)
+                tile.ahead = tile.w + READ_AHEAD / shape->panels;
             if (c->rows < job->lanes)
                 run_short_tile(shape, tile, c->rows);
             else

@@ -19,6 +19,22 @@ INLINE void store_totals(totals y, const pq_tile *tile, int panels, int tokens) 
         EACH(p, panels) f_store(out + t * stride + p * step, y[p][t]);
 }
 
+// The weights to prefetch, for a loop that takes `columns` at a time.
+typedef struct {
+    const uint8_t *at;
+    size_t stride, step;
+} upcoming;
+
+INLINE upcoming upcoming_for(const pq_tile *tile, const pq_layout *f, int columns) {
+    return (upcoming){tile->ahead, tile->ahead_stride, divide_up(tile->ahead_step, f->size / columns)};
+}
+
+// An expanded tile is one of several, so its share of a span is small.
+INLINE void prefetch_for_span(upcoming *ahead, const pq_layout *f, int panels) {
+    EACH(p, panels) prefetch_bytes(ahead->at + p * ahead->stride, span_of(f) * LANES / 4);
+    ahead->at += ahead->step;
+}
+
 // One span of one panel: where its codes are, packed or expanded, and its scales.
 typedef struct {
     const uint8_t *codes;
@@ -70,12 +86,13 @@ INLINE void add_span(const pq_layout *f, totals y, int panels, int tokens, const
 INLINE void packed_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
     const uint8_t *block = tile->w, *x = tile->x;
     const size_t stride = tile->w_stride, x_stride = tile->x_stride;
-    const ptrdiff_t ahead = tile->ahead - tile->w;
+    upcoming ahead = upcoming_for(tile, f, f->size);
     const int span = span_of(f), length = stretch_length(f, panels * tokens > 1 ? 2 * SLICE : SLICE);
     const bool loads_once = tokens <= 2 && f->codes.low.bits == 4 && f->codes.low.run == 16;
     totals y;
     start_totals(y, tile, panels, tokens);
-    for (size_t left = tile->columns / f->size; left; left--, block += panel_block_bytes(f)) {
+    for (size_t left = tile->columns / f->size; left;
+         left--, block += panel_block_bytes(f), ahead.at += ahead.step) {
         group_scales scales[MAX_TILE_PANELS];
         EACH(p, panels) panel_scales(f, block + p * stride, &scales[p]);
         ROLLED for (stretch at = {0, length, loads_once}; at.start < f->size; at.start += length) {
@@ -89,7 +106,7 @@ INLINE void packed_tile(const pq_layout *f, const pq_tile *tile, int panels, int
                     if (s && tokens > 2 && has_subs(f) && span == SLICE) OPAQUE(w[p].codes, "r");
                     if (s * span % SLICE == 0)
                         prefetch_stretch(
-                            f, w[p].codes + ahead,
+                            f, ahead.at + p * ahead.stride,
                             (stretch){.start = at.start + s * span, .length = stretch_length(f, SLICE)});
                 }
                 add_span(f, y, panels, tokens, w, at, s * span, x, x_stride);
@@ -105,14 +122,14 @@ INLINE span_view expanded_span(const pq_layout *f, const uint8_t *p) {
 }
 
 INLINE void expanded_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
-    const uint8_t *span = tile->w, *x = tile->x, *ahead = tile->ahead;
+    const uint8_t *span = tile->w, *x = tile->x;
+    upcoming ahead = upcoming_for(tile, f, span_of(f));
     const size_t stride = tile->w_stride, x_stride = tile->x_stride;
     totals y;
     start_totals(y, tile, panels, tokens);
     for (size_t left = tile->columns / span_of(f); left;
          left--, span += expanded_bytes(f), x += record_bytes(f)) {
-        prefetch_bytes(ahead, SPAN_AHEAD * span_of(f) / SLICE);
-        ahead += SPAN_AHEAD * span_of(f) / SLICE;
+        prefetch_for_span(&ahead, f, panels);
         span_view w[MAX_TILE_PANELS];
         EACH(p, panels) w[p] = expanded_span(f, span + p * stride);
         add_span(f, y, panels, tokens, w, (stretch){0}, 0, x, x_stride);
