@@ -12,6 +12,7 @@
 // f_less f_at_most f_equal  false for NaN
 // f_select(m, yes, no)  f_add_where(m, a, b)  m_and  m_or  m_bits(m): lane i's flag in bit i
 // f_sum(v)                  of all lanes, in any order
+// f_look_up(table, index)   only with 16 lanes: the lanes of `table` that the low 4 bits of `index` name
 // f_load_doubles  f_store_doubles  f_from_int  f_bits  f_from_bits
 // i_truncate  i_round       toward zero, and to nearest even; out of range is free
 //

@@ -1,56 +1,6 @@
-// Dequantize, and the dot products of one row.
+// The dot products of one row with another quantized row.
 #pragma once
-#include "row.h"
-
-enum { PER_SLICE = SLICE / LANES }; // vectors of floats
-
-// Where a block is 16 weights, a row may end in the middle of a slice.
-INLINE bool past_end(const pq_layout *f, size_t column, size_t columns) {
-    return f->size < SLICE && column >= columns;
-}
-
-INLINE void dequantize(const pq_layout *f, const uint8_t *data, size_t blocks, float *out) {
-    const size_t columns = blocks * f->size;
-    for (size_t at = 0; at < columns; at += STEP_COLUMNS) {
-        uint8_t side[MAX_STEP_BYTES];
-        decoded_step step;
-        decode_step(f, data, at, columns, side, &step);
-        const size_t end = step.end;
-        float *const start = out + step.column;
-        ROLLED for (size_t slice = step.first / SLICE; slice * SLICE < end; slice++) {
-            EACH(i, PER_SLICE) {
-                const size_t column = slice * SLICE + i * LANES;
-                if (!past_end(f, column, end)) f_store(start + column, step_weights(f, &step, slice, i));
-            }
-        }
-    }
-}
-
-// Four running sums hide the adder's latency.
-INLINE double total_of(const vf total[4]) {
-    return f_sum(f_add(f_add(total[0], total[1]), f_add(total[2], total[3])));
-}
-
-INLINE double dot_float(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns) {
-    vf total[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
-    for (size_t at = 0; at < columns; at += STEP_COLUMNS) {
-        uint8_t side[MAX_STEP_BYTES];
-        decoded_step step;
-        prefetch_bytes(a + row_bytes(f, at) + READ_AHEAD, step_bytes(f)); // for linear, row after row
-        decode_step(f, a, at, columns, side, &step);
-        ROLLED for (size_t slice = step.first / SLICE; slice * SLICE < step.end; slice++) {
-            EACH(i, PER_SLICE) {
-                const size_t column = slice * SLICE + i * LANES;
-                if (past_end(f, column, step.end)) continue;
-                const vf sum =
-                    f_fma(step_weights(f, &step, slice, i), f_load(b + 4 * (step.column + column)), total[0]);
-                EACH(k, 3) total[k] = total[k + 1];
-                total[3] = sum;
-            }
-        }
-    }
-    return total_of(total);
-}
+#include "decode.h"
 
 // For two rows that do not suit dot_int8: decodes b a piece at a time, with kernels that exist anyway.
 INLINE double dot_decoded(const pq_layout *f, const uint8_t *a, const uint8_t *b, size_t columns,

@@ -120,46 +120,4 @@ INLINE vf row_offsets(const pq_layout *f, const uint8_t *p, int slice, int half)
     return has_subs(f) ? f_mul(f_negate(stored), row_subs(f, p, column, 1)) : stored;
 }
 
-// ---- A step as floats
-
-typedef struct {
-    const uint8_t *bytes;
-    size_t column;     // where in the row it starts
-    size_t first, end; // its columns that are new
-    uint8_t codes[2][STEP][16];
-    float scales[2][STEP], offsets[2][STEP];
-} decoded_step;
-
 INLINE int halves_of(const pq_layout *f) { return SLICE / span_of(f); }
-
-// Decodes the step at `column` of a row. A short last one starts early, which is quicker than padding it.
-INLINE void decode_step(const pq_layout *f, const uint8_t *row, size_t column, size_t columns, uint8_t *side,
-                        decoded_step *step) {
-    const size_t count = min_size(STEP_COLUMNS, columns - column);
-    step->first = column && count % SLICE == 0 ? STEP_COLUMNS - count : 0;
-    step->column = column - step->first;
-    step->end = step->first + count;
-    const uint8_t *p = step->bytes = whole_step(f, row + row_bytes(f, step->column), step->end, side);
-    EACH(part, STEP / LANES) {
-        EACH(half, halves_of(f)) {
-            f_store(&step->scales[half][part * LANES], row_scales(f, p, part * LANES, half));
-            if (has_offset(f))
-                f_store(&step->offsets[half][part * LANES], row_offsets(f, p, part * LANES, half));
-        }
-    }
-    EACH(part, f->codes.low.bits == 8 ? 0 : STEP / QUADS) {
-        vi codes[2];
-        row_codes(f, p, part * QUADS, 0, codes);
-        EACH(half, 2) i_store(step->codes[half][part * QUADS], codes[half]);
-    }
-}
-
-// Vector `index` of a slice. The product is exact in every format, so fusing the sum changes nothing.
-INLINE vf step_weights(const pq_layout *f, const decoded_step *step, size_t slice, int index) {
-    const int half = index * LANES / 16, group = half % halves_of(f);
-    const uint8_t *codes = f->codes.low.bits == 8
-                               ? step->bytes + slice * f->bytes + f->codes.low.at + index * LANES
-                               : step->codes[half][slice] + index * LANES % 16;
-    const vf values = f_from_int(i_load_signed_bytes(codes)), scale = f_set(step->scales[group][slice]);
-    return has_offset(f) ? f_fma(values, scale, f_set(step->offsets[group][slice])) : f_mul(values, scale);
-}

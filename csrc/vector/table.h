@@ -93,10 +93,10 @@ FLOAT_SHAPES(DEFINE_FLOAT_TILE)
         return quantize(LAYOUT(name), rule, x, dtype, rows, columns, out);                                   \
     }                                                                                                        \
     NOINLINE void KERNEL(dequantize, name)(const uint8_t *data, size_t blocks, float *out) {                 \
-        dequantize(LAYOUT(name), data, blocks, out);                                                         \
+        decode_row(LAYOUT(name), data, blocks * LAYOUT(name)->size, (sink){.stores = true, .out = out});     \
     }                                                                                                        \
     NOINLINE double KERNEL(dot_float, name)(const uint8_t *a, const uint8_t *b, size_t columns) {            \
-        return dot_float(LAYOUT(name), a, b, columns);                                                       \
+        return decode_row(LAYOUT(name), a, columns, (sink){.x = b});                                         \
     }                                                                                                        \
     static double KERNEL(dot_decoded, name)(const uint8_t *a, const uint8_t *b, size_t columns) {            \
         return dot_decoded(LAYOUT(name), a, b, columns, KERNEL(dequantize, name), KERNEL(dot_float, name));  \

@@ -21,6 +21,7 @@ INLINE vi i_of(const int v[LANES]) {
 #include "common.h"
 
 INLINE vf f_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf f_look_up(vf table, vi index) { return _mm512_permutexvar_ps(index, table); }
 INLINE float f_sum(vf v) { return _mm512_reduce_add_ps(v); }
 
 INLINE vm m_and(vm a, vm b) { return a & b; }
