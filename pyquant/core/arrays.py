@@ -46,6 +46,8 @@ def dtype_id(dtype: np.dtype[Any], what: str) -> int:
 
 
 def float_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    if dtype is FLOAT32:
+        return FLOAT32
     return bfloat16() if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype)
 
 
@@ -68,6 +70,8 @@ def as_array(x: object, what: str) -> Array:
 
 def as_floats(x: object, what: str) -> Array:
     """`x` as an array of one of the four float types, with its own strides and byte order."""
+    if type(x) is ndarray and x.dtype in DTYPE_IDS:
+        return x
     array = as_array(x, what)
     if isinstance(x, list | tuple) and array.dtype.kind in "iu":
         return array.astype(np.float64)

@@ -16,7 +16,6 @@ from .arrays import (
     address,
     as_floats,
     check_out,
-    contiguous,
     dtype_id,
     empty,
     float_dtype,
@@ -43,12 +42,18 @@ def _plan(
     importance: bool,
     divisor: float | None,
     threshold: float | None,
-) -> tuple[Format, Any, tuple[int, ...], float]:
-    """What follows from the options alone: the format, the rule, the bytes' shape and the work."""
+) -> tuple[Format, Any, tuple[int, ...], int, float]:
+    """What follows from the options alone: the format, the rule, the bytes' shape, the size and the work."""
     spec = find_format(format)
     rule = find_rule(spec.name, method, importance, divisor, threshold)
-    work = math.prod(shape) * rule.cost * (SCALAR_SLOWDOWN if isa_id == SCALAR else 1)
-    return spec, rule.c, spec.data_shape(shape), work
+    size = math.prod(shape)
+    return (
+        spec,
+        rule.c,
+        spec.data_shape(shape),
+        size,
+        size * rule.cost * (SCALAR_SLOWDOWN if isa_id == SCALAR else 1),
+    )
 
 
 # For a small array, planning takes longer than quantizing.
@@ -76,10 +81,10 @@ def quantize(
     bytes.
     """
     source, kind, pointer = read_floats(x, "x")
-    shape, size, isa_id = source.shape, source.size, find_isa(isa)
+    shape, isa_id = source.shape, find_isa(isa)
     is_named = type(format) is str and (method is None or type(method) is str)
     plan = _remembered_plan if is_named and divisor is threshold is None else _plan
-    spec, rule, data_shape, work = plan(
+    spec, rule, data_shape, size, work = plan(
         format, isa_id, shape, method, importance is not None, divisor, threshold
     )
     data = _allocate(data_shape, UINT8) if out is None else _check_target(out, spec, as_floats(x, "x"))
@@ -172,11 +177,10 @@ def dequantize(
 
 def convert(x: Array, dtype: DTypeLike, *, isa: str | None = None, threads: int | None = None) -> Array:
     """`x` as another of the four float types, by way of float32: a vectorised `astype`."""
-    source, wanted = contiguous(x), float_dtype(dtype)
+    source, kind, pointer = read_floats(x, "x")
+    wanted = float_dtype(dtype)
     if source.dtype == wanted:
         return source
-    out = empty(x.shape, wanted)
-    kinds = dtype_id(source.dtype, "x"), dtype_id(wanted, "dtype")
-    count = thread_count(threads, x.size * _DECODE_NS)
-    lib.pq_convert(find_isa(isa), address(source), kinds[0], x.size, address(out), kinds[1], count)
+    out, count = empty(x.shape, wanted), thread_count(threads, x.size * _DECODE_NS)
+    lib.pq_convert(find_isa(isa), pointer, kind, x.size, address(out), dtype_id(wanted, "dtype"), count)
     return out

@@ -1,18 +1,24 @@
 """The dot product of one quantized row."""
 
+import math
+import sys
 from typing import Any, Protocol
 
 import numpy as np
 from numpy import nan, ndarray
 
 from .._native import lib
-from .arrays import BYTE_ARRAY, FLOAT32, as_floats, from_buffer
+from .arrays import BYTE_ARRAY, FLOAT32, UINT8, as_floats, from_buffer
 from .codec import convert
 from .registry import FORMATS, ISA_IDS, Format, find_isa
 from .tensor import QTensor, as_bytes, wrap
 
 _Q8_0 = FORMATS["q8_0"]
-_dot, _dot_float = lib.pq_dot, lib.pq_dot_float
+_dot, _dot_float, _dot_arrays = lib.pq_dot, lib.pq_dot_float, lib.pq_dot_arrays
+
+# C reads an array's fields itself, where it is certain how they lie (see ndarray.c).
+_LAYOUT = sys.implementation.name, object.__basicsize__, np.__version__[:2]
+_KNOWN_ARRAY = ndarray if _LAYOUT in (("cpython", 16, "1."), ("cpython", 16, "2.")) else None
 
 
 class Dot(Protocol):
@@ -20,9 +26,9 @@ class Dot(Protocol):
 
 
 def _is_raw(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return bool(value.dtype == np.uint8)
-    return isinstance(value, bytes | bytearray) or (isinstance(value, memoryview) and value.itemsize == 1)
+    if isinstance(value, ndarray):
+        return bool(value.dtype == UINT8)
+    return isinstance(value, (bytes, bytearray)) or (isinstance(value, memoryview) and value.itemsize == 1)
 
 
 def _first_row(a: object, spec: Format | None) -> QTensor:
@@ -33,7 +39,7 @@ def _first_row(a: object, spec: Format | None) -> QTensor:
     if spec is None:
         raise TypeError(f"a must be a QTensor, not {type(a).__name__}; vec_dot_<format> takes raw bytes")
     raw = as_bytes(a, "a")
-    if isinstance(a, np.ndarray) and a.ndim and a.shape[-1] != a.size:
+    if isinstance(a, ndarray) and a.ndim and a.shape[-1] != a.size:
         raise ValueError(f"a must be one row, not bytes of shape {a.shape}; use linear for a matrix")
     if raw.size % spec.block_bytes:
         raise ValueError(f"a has {raw.size} bytes, not a whole number of {spec.block_bytes}-byte blocks")
@@ -49,6 +55,12 @@ def _raw_second_row(b: object, a: QTensor) -> QTensor:
     raise ValueError(f"b has {raw.size} bytes, which is not {columns} weights of q8_0 or of {a.format}")
 
 
+def _length(shape: tuple[int, ...], what: str) -> int:
+    if len(shape) != 1 and (not shape or math.prod(shape) != shape[-1]):
+        raise ValueError(f"{what} must be one row, not shape {shape}; use linear for a matrix")
+    return shape[-1]
+
+
 def _checked_dot(a: Any, b: Any, spec: Format | None, isa: str | None) -> float:
     isa_id = find_isa(isa)
     a = _first_row(a, spec)
@@ -56,11 +68,9 @@ def _checked_dot(a: Any, b: Any, spec: Format | None, isa: str | None) -> float:
         b = _raw_second_row(b, a)
     elif not isinstance(b, QTensor):
         b = as_floats(b, "b")
-    for name, row in (("a", a), ("b", b)):
-        if not row.shape or row.size != row.shape[-1]:
-            raise ValueError(f"{name} must be one row, not shape {row.shape}; use linear for a matrix")
-    if a.size != b.size:
-        raise ValueError(f"a has {a.size} weights but b has {b.size}")
+    lengths = _length(a._shape, "a"), _length(b.shape, "b")
+    if lengths[0] != lengths[1]:
+        raise ValueError("a has {} weights but b has {}".format(*lengths))
     if not isinstance(b, QTensor):
         floats = from_buffer(BYTE_ARRAY, convert(b, FLOAT32, isa=isa))
         return float(_dot_float(isa_id, a._matrix or a._describe(), floats))
@@ -70,20 +80,27 @@ def _checked_dot(a: Any, b: Any, spec: Format | None, isa: str | None) -> float:
 
 
 def _dot_for(spec: Format | None) -> Dot:
+    format = spec.id if spec else None
+
     def dot(a: Any, b: Any, *, isa: str | None = None) -> Any:
         # The checks cost more than the sum, so the usual calls skip them. Anything amiss ends up below.
-        if type(a) is QTensor and (a._spec is spec or spec is None):
-            try:
-                if type(b) is QTensor:
-                    result = _dot(ISA_IDS[isa], a._matrix or a._describe(), b._matrix or b._describe())
-                elif type(b) is ndarray and b.dtype is FLOAT32 and b.shape == a._shape:
-                    result = _dot_float(ISA_IDS[isa], a._matrix or a._describe(), from_buffer(BYTE_ARRAY, b))
-                else:
-                    result = nan
-                if result == result:
-                    return result
-            except (KeyError, TypeError, ValueError):
-                pass
+        try:
+            if type(a) is not QTensor:
+                raw = np.frombuffer(a, UINT8) if type(a) is bytes else a
+                is_known = spec and type(raw) is type(b) is _KNOWN_ARRAY
+                result = _dot_arrays(ISA_IDS[isa], format, id(raw), id(b)) if is_known else nan
+            elif a._spec is not spec and spec is not None:
+                result = nan
+            elif type(b) is QTensor:
+                result = _dot(ISA_IDS[isa], a._matrix or a._describe(), b._matrix or b._describe())
+            elif type(b) is _KNOWN_ARRAY:
+                result = _dot_arrays(ISA_IDS[isa], format if spec else a._spec.id, id(a._bytes), id(b))
+            else:
+                result = nan
+            if result == result:
+                return result
+        except (KeyError, TypeError):
+            pass
         return _checked_dot(a, b, spec, isa)
 
     dot.__name__ = dot.__qualname__ = f"vec_dot_{spec.name}" if spec else "vec_dot"

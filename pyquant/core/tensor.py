@@ -16,6 +16,7 @@ from .arrays import BYTE_ARRAY, UINT8, Array, Bytes, Floats, from_buffer
 from .registry import Format, FormatLike, find_format
 
 _MATRIX = ffi.typeof("pq_matrix *")
+_blank = object.__new__
 
 
 class Quantized:
@@ -148,6 +149,10 @@ class QTensor(Quantized):
 
     def __getitem__(self, index: Any) -> QTensor:
         """Whole rows. A run of them is a view; a stepped slice or a list of indices is a copy."""
+        if (
+            type(index) is int and len(self._shape) > 1
+        ):  # the usual case, which needs none of the checks below
+            return wrap(self._bytes[index], self._spec, self._shape[1:])
         parts = index if isinstance(index, tuple) else (index,)
         arrays = [np.asarray(part) for part in parts if not isinstance(part, int | slice)]
         axes = len(parts) + sum(array.ndim - 1 for array in arrays if array.dtype == np.bool_ and array.ndim)
@@ -185,7 +190,7 @@ class PackedTensor(Quantized):
 
 def wrap(data: Bytes, spec: Format, shape: tuple[int, ...]) -> QTensor:
     """A QTensor over contiguous bytes that are known to fit."""
-    tensor = object.__new__(QTensor)
+    tensor = _blank(QTensor)
     tensor._bytes = data
     tensor._spec = spec
     tensor._shape = shape
@@ -196,7 +201,11 @@ def wrap(data: Bytes, spec: Format, shape: tuple[int, ...]) -> QTensor:
 
 def as_bytes(data: Any, what: str) -> Bytes:
     """A flat view of a buffer. While it lives, the buffer cannot be resized or closed."""
-    if isinstance(data, np.ndarray):
+    if type(data) is bytes:
+        return np.frombuffer(data, UINT8)
+    if isinstance(data, ndarray):
+        if data.dtype is UINT8 and type(data) is ndarray:
+            return data.ravel()
         if data.dtype.kind not in "uiV" or data.dtype.hasobject or data.dtype.name == "bfloat16":
             raise TypeError(f"{what} must be raw block bytes, not {data.dtype}; pyquant.quantize makes them")
         return np.ascontiguousarray(data).reshape(-1).view(UINT8)

@@ -10,8 +10,9 @@ MAX_THREADS = 256
 
 # Work is counted in nanoseconds on one fast core, roughly. Waking a thread takes tens of microseconds.
 WORTH_A_THREAD = 40_000
+_WORTH_TWO = 2.0 * WORTH_A_THREAD
 # A call returns to Python this often, so that Ctrl-C is seen within a second on a far slower core too.
-BETWEEN_SIGNALS = 40_000_000
+BETWEEN_SIGNALS = 4e7
 
 
 def cgroup_cpus(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> float:
@@ -51,7 +52,7 @@ def default_threads() -> int:
 def thread_count(threads: int | None, work: float) -> int:
     """The threads for `work` nanoseconds of work, given the caller's `threads=`."""
     if threads is None:
-        return 1 if work < 2 * WORTH_A_THREAD else min(default_threads(), int(work / WORTH_A_THREAD))
+        return 1 if work < _WORTH_TWO else min(default_threads(), int(work / WORTH_A_THREAD))
     if not hasattr(threads, "__index__"):
         raise TypeError(f"threads must be a whole number or None, not {type(threads).__name__}")
     if threads < 1:

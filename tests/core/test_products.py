@@ -1,5 +1,7 @@
 """vec_dot, linear, `@` and pack, against float64 NumPy on the decoded weights."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -35,6 +37,26 @@ def test_vec_dot(isa, format, blocks, normal):
         assert_product(result, b, a)
         assert named(a, b, isa=isa) == result
         assert named(a.data.tobytes(), b if b is y else b.data, isa=isa) == result
+
+
+@pytest.mark.parametrize("dtype", ["<f2", "<f4", "<f8", ">f2", ">f4", ">f8"])
+def test_vec_dot_reads_each_kind_of_array_as_numpy_does(isa, format, dtype, normal):
+    x, y = normal(2, 2304)
+    a, b = quantize(x, format), y.astype(dtype)
+    odd_address = np.frombuffer(b"." + b.tobytes(), dtype, offset=1)
+    lefts = [a, a.data, a.data[None], a.data.tobytes(), a.data.repeat(2)[::2]]
+    rights = [b, b[None, None], b.repeat(2)[::2], b[::-1].copy()[::-1], odd_address]
+    for left, right in itertools.product(lefts, rights):
+        assert_product(getattr(pyquant, f"vec_dot_{format}")(left, right, isa=isa), b, dequantize(a))
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("shape", [(), (0,), (32,), (65,), (96,), (2, 64), (0, 64), (2, 32), (64, 1)])
+def test_vec_dot_refuses_floats_of_another_shape(shape, raw, normal):
+    a = quantize(normal(64), "q4_0")
+    assert vec_dot_q4_0(a, np.zeros(64, np.float32)) == 0  # from here on, calls go straight to C
+    with pytest.raises(ValueError, match=r"one row|a has 64 weights"):
+        vec_dot_q4_0(a.data if raw else a, np.ones(shape, np.float32))
 
 
 def test_a_long_dot_of_one_sign_does_not_drift(isa):
