@@ -18,21 +18,18 @@ from .threads import spells, thread_count
 
 _DAMPING = 0.01  # of each diagonal entry, so that one huge input does not drown the others
 _SEARCH_NS = 100  # per weight
+_STRIP = 128  # columns of the Hessian at a time. All at once, a wide layer would not see Ctrl-C for many seconds
 
 
-def _checked(hessian: Any, columns: int) -> Array:
-    """The Hessian in float64, symmetric, damped, and with a diagonal of 1 at most."""
-    given = as_floats(hessian, "hessian")
-    if given.shape != (columns, columns):
-        raise ValueError(f"hessian must have shape {(columns, columns)}, as x.T @ x has, not {given.shape}")
-    h = given.astype(np.float64)
-    if not np.isfinite(h).all():
+def _checked(hessian: Any, columns: int) -> tuple[Array, float]:
+    """The Hessian, and the size of its largest entry."""
+    h = as_floats(hessian, "hessian")
+    if h.shape != (columns, columns):
+        raise ValueError(f"hessian must have shape {(columns, columns)}, as x.T @ x has, not {h.shape}")
+    sizes = [np.abs(h[at : at + _STRIP].astype(np.float64)).max() for at in range(0, columns, _STRIP)]
+    if not np.isfinite(sizes).all():
         raise ValueError("hessian holds a NaN or an infinity")
-    h /= np.abs(h).max(initial=0) or 1
-    h = (h + h.T) / 2
-    # The floor is for inputs that were never active, which get plain rounding.
-    np.fill_diagonal(h, h.diagonal() * (1 + _DAMPING) + 1e-12)
-    return h
+    return h, float(max(sizes, default=0)) or 1
 
 
 def _column_order(energy: Array, group_size: int) -> Array:
@@ -41,13 +38,23 @@ def _column_order(energy: Array, group_size: int) -> Array:
     return np.lexsort((-energy, np.arange(energy.size) // group_size, -group_energy))
 
 
-def _factorise(h: Array) -> tuple[Floats, Floats]:
-    """U and D."""
-    try:
-        root = np.linalg.cholesky(h[::-1, ::-1])[::-1, ::-1]
-    except np.linalg.LinAlgError:
-        raise ValueError("hessian is not positive semi-definite; give x.T @ x of the inputs") from None
-    return (root / root.diagonal()).astype(np.float32), (root.diagonal() ** 2).astype(np.float32)
+def _factorise(h: Array, largest: float, energy: Array, order: Array) -> tuple[Floats, Floats]:
+    """U and D of h / largest, made symmetric, with `energy` on its diagonal and its columns in `order`."""
+    order = order[::-1]  # Cholesky's factor is lower triangular, and upper once it is reversed
+    root, carry = np.zeros(h.shape, order="F"), np.zeros(h.shape, np.float32, order="F")
+    for start in range(0, len(h), _STRIP):
+        strip, rest = slice(start, start + _STRIP), slice(start, None)
+        halves = h[np.ix_(order[rest], order[strip])], h[np.ix_(order[strip], order[rest])].T
+        panel = (halves[0].astype(np.float64) / largest + halves[1].astype(np.float64) / largest) / 2
+        np.fill_diagonal(panel, energy[order[strip]])
+        panel -= root[rest, :start] @ root[strip, :start].T
+        try:
+            corner = np.linalg.cholesky(panel[:_STRIP])
+        except np.linalg.LinAlgError:
+            raise ValueError("hessian is not positive semi-definite; give x.T @ x of the inputs") from None
+        root[rest, strip] = np.vstack([corner, panel[_STRIP:] @ np.linalg.inv(corner).T])
+        carry[::-1, ::-1][rest, strip] = root[rest, strip] / corner.diagonal()
+    return carry, (root.diagonal()[::-1] ** 2).astype(np.float32)
 
 
 def quantize_with_feedback(
@@ -64,11 +71,13 @@ def quantize_with_feedback(
     if importance is not None:
         raise ValueError("give hessian or importance, not both: importance is the hessian's diagonal")
     columns, n = x.shape[-1], spec.group_size
-    h = _checked(hessian, columns)
+    h, largest = _checked(hessian, columns)
     if not x.size:
         return
-    order = _column_order(h.diagonal(), n)
-    carry, costs = _factorise(h[np.ix_(order, order)])
+    # The floor is for inputs that were never active, which get plain rounding.
+    energy = h.diagonal().astype(np.float64) / largest * (1 + _DAMPING) + 1e-12
+    order = _column_order(energy, n)
+    carry, costs = _factorise(h, largest, energy, order)
 
     search = all(value is None for value in options.values())
     method = (options["method"] or "").lower()
