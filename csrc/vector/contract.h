@@ -17,8 +17,9 @@
 // i_truncate  i_round       toward zero, and to nearest even; out of range is free
 //
 // i_set i_of(array) i_load i_store i_add i_sub i_mul i_max (signed) i_and i_or i_xor
-// i_left i_right i_right_signed      i_right_by(v, n): n varies at run time      i_right_each(v, array)
-// i_load_signed_bytes(p)    LANES bytes, one to a lane
+// i_left i_right i_right_signed      i_right_by(v, n): n varies at run time
+// i_right_each(v, array)    the bits that come in are free. With 16 lanes it rotates, and takes negative
+// counts i_load_signed_bytes(p)    LANES bytes, one to a lane
 //
 // b_sub  b_min (unsigned)   on each byte
 // b_field(v, shift, bits)   those bits of each byte, moved down to bit 0

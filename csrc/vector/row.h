@@ -25,8 +25,13 @@ INLINE bool all_same(const int shifts[LANES]) {
     return same;
 }
 
-INLINE vi right_each(vi v, const int shifts[LANES]) {
-    return all_same(shifts) ? i_shift_right(v, shifts[0]) : i_right_each(v, shifts);
+// Moves bit shifts[i] of lane i to bit `up`. What comes in at either end is to be masked off.
+INLINE vi right_each(vi v, const int shifts[LANES], int up) {
+    if (all_same(shifts)) return i_shift_right(v, shifts[0] - up);
+    int by[LANES];
+    bool one_way = true;
+    EACH(i, LANES) one_way &= (by[i] = shifts[i] - up) >= 0;
+    return one_way || LANES == 16 ? i_right_each(v, by) : i_left(i_right_each(v, shifts), up);
 }
 
 // Adds one plane's bits to `codes`, from bit `up` on, for the 16 columns at `column` and at each later slice.
@@ -52,9 +57,8 @@ INLINE vi add_row_plane(const pq_layout *f, pq_plane plane, int up, const uint8_
             codes = b_or_where(codes, bytes, i_shift_right(i_of(first_bits), -bit), b_set(1 << (up + bit)));
         return codes;
     }
-    const vi field = all_same(shifts) ? b_field(bytes, shifts[0], plane.bits)
-                                      : b_field(i_right_each(bytes, shifts), 0, plane.bits);
-    return i_or(codes, i_shift_right(field, -up));
+    if (all_same(shifts) && !up) return b_field(bytes, shifts[0], plane.bits);
+    return i_or(codes, i_and(right_each(bytes, shifts, up), b_set(((1 << plane.bits) - 1) << up)));
 }
 
 // The integer values, plus `bias`, of QUADS slices from `slice` on.
@@ -101,7 +105,7 @@ INLINE vf row_subs(const pq_layout *f, const uint8_t *p, int column, int list) {
         }
         const vi placed = b_shuffle(bytes, i_of(order));
         if (f->subs.low.bits == 8) return f_from_int(i_right_signed(placed, 24));
-        subs = i_or(subs, i_and(right_each(placed, shifts), i_of(masks)));
+        subs = i_or(subs, i_and(right_each(placed, shifts, 0), i_of(masks)));
     }
     return f_from_int(f->subs.zero ? i_sub(subs, i_set(f->subs.zero)) : subs);
 }

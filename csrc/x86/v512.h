@@ -45,7 +45,7 @@ INLINE void f_store_doubles(uint8_t *p, vf v) {
 INLINE __m128i load_quad(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE vi i_load_signed_bytes(const uint8_t *p) { return _mm512_cvtepi8_epi32(load_quad(p)); }
 INLINE vi i_right_by(vi v, int n) { return _mm512_srlv_epi32(v, i_set(n)); }
-INLINE vi i_right_each(vi v, const int n[LANES]) { return _mm512_srlv_epi32(v, i_of(n)); }
+INLINE vi i_right_each(vi v, const int n[LANES]) { return _mm512_rorv_epi32(v, i_of(n)); }
 
 INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
     return _mm512_mask_add_epi8(v, _mm512_test_epi8_mask(bytes, bit), v, value);
