@@ -15,7 +15,8 @@ from ..files.disk import PathLike
 from ..files.writing import Progress
 from .gguf_names import tensor_names
 from .layers import QuantizedLinear
-from .swapping import linear_layers
+from .onednn import OneDnnLinear
+from .swapping import ends_of, linear_layers
 from .text import cut_chunks, evaluating
 
 _KEY = "pyquant.activations."
@@ -97,9 +98,11 @@ def calibrate(
         except ValueError as error:
             raise ValueError(f"the input of {name}: {error}") from None
 
-    with evaluating(model), ExitStack() as hooks:
+    with evaluating(model), OneDnnLinear(), ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(observe, name)))
+        if (head := ends_of(model)[1]) is not None:  # its input has been seen, and nothing needs the logits
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :1, :]))
         for done, row in enumerate(rows, 1):
             model(row[None], use_cache=False)
             if progress:

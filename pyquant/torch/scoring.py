@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..analysis.distributions import Agreement, agreement
+from .onednn import OneDnnLinear
 from .text import cut_chunks, evaluating
 
 
@@ -58,7 +59,7 @@ def score_chunks(models: Sequence[Any], rows: Tensor, reference: Any = None) -> 
     scored = rows.shape[1] - rows.shape[1] // 2 - 1  # the first half is only context
 
     def predict(model: Any, row: Tensor) -> Tensor:
-        with evaluating(model):
+        with evaluating(model), OneDnnLinear():
             logits: Tensor = model(row[None], use_cache=False, logits_to_keep=scored + 1).logits
         return logits[0, -scored - 1 : -1].float()
 

@@ -5,6 +5,7 @@ import torch
 
 import pyquant
 from pyquant.torch import load_tokenizer, perplexity, quantize_model
+from pyquant.torch.onednn import OneDnnLinear
 from pyquant.torch.text import cut_chunks
 
 
@@ -98,3 +99,13 @@ def test_bad_input_is_named(cli, words, cause):
 def test_too_little_text_is_refused(make_model, tokenizer):
     with pytest.raises(ValueError, match="has 0 tokens, and one chunk needs 64"):
         perplexity(make_model(), "", tokenizer)
+
+
+@pytest.mark.parametrize("shape", [(16,), (0, 16), (5, 16), (2, 5, 16)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_scoring_leaves_a_float_layers_results_as_they_were(shape, dtype):
+    layer, x = torch.nn.Linear(16, 7, dtype=dtype), torch.randn(*shape, 2, dtype=dtype)[..., 0]
+    with torch.no_grad():
+        expected = layer(x)
+        with OneDnnLinear():
+            torch.testing.assert_close(layer(x), expected)
