@@ -73,7 +73,7 @@ static void multiply_chunk(const linear_job *job, const chunk *c) {
             tile.start = c->column ? tile.y : job->bias + row;
             tile.ahead = next + p * tile.ahead_stride + panel_bytes * t / job->tokens;
             if (c->streams && (size_t)shape->tokens == job->tokens)
-                tile.ahead = tile.w + READ_AHEAD / shape->panels;
+                tile.ahead = tile.w + READ_AHEAD / shape->panels + job->lanes * f->bytes;
             if (c->rows < job->lanes)
                 run_short_tile(shape, tile, c->rows);
             else

@@ -11,6 +11,7 @@ enum {
     PACK_CHUNK = 2048,     // columns of ggml's layout to pack at a time, if they are not expanded too
     FREE_TOKENS = 64,      // that repay expanding where unpacking is nearly free
     L2_BYTES = 1 << 20,
+    LARGE_BLOCK = 1536,    // bytes
     L1_ROWS_BYTES = 16384, // of weights, which go along rows for one token after another
 };
 
@@ -91,9 +92,9 @@ static size_t plan(linear_job *job, size_t tokens) {
         tokens <= most ? tokens : divide_up(tokens, divide_up(tokens, most) * MAX_TOKENS) * MAX_TOKENS;
 
     job->band = shape_for(job, MAX_TILE_PANELS, round)->panels;
-    // Blocks of 256 are not read in order, and from memory two such streams are slower than one.
-    if (tokens == 1 && has_subs(f) && !keeps_float(job) && job->w->rows * job->row_bytes > L2_BYTES)
-        job->band = 1;
+    // A panel's block is not read in order. Where it is large, two streams from memory are slower than one.
+    const bool from_memory = job->w->rows * job->row_bytes > L2_BYTES;
+    if (tokens == 1 && from_memory && !keeps_float(job) && job->lanes * f->bytes > LARGE_BLOCK) job->band = 1;
     job->chunk = min_size(job->expands ? job->product->chunk : PACK_CHUNK, columns);
     job->packed_bytes = whole_lines(job->lanes * row_bytes(f, job->chunk) + PACK_OVERREAD);
     job->expanded_bytes =

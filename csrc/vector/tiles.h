@@ -82,12 +82,19 @@ INLINE void add_span(const pq_layout *f, totals y, int panels, int tokens, const
     }
 }
 
+// Over 128 columns, q2_k's and q6_k's shifts are constants. That pays at 256 bits, which waits for unpacking.
+INLINE int packed_stretch(const pq_layout *f, int panels, int tokens) {
+    if (LANES == 8 && tokens <= 2 && f->group < SLICE && f->codes.high.bits != 1)
+        return stretch_length(f, 4 * SLICE);
+    return stretch_length(f, panels * tokens > 1 ? 2 * SLICE : SLICE);
+}
+
 // Unpacks in registers as it goes: the matvec loop, and the tile for a few tokens.
 INLINE void packed_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
     const uint8_t *block = tile->w, *x = tile->x;
     const size_t stride = tile->w_stride, x_stride = tile->x_stride;
     upcoming ahead = upcoming_for(tile, f, f->size);
-    const int span = span_of(f), length = stretch_length(f, panels * tokens > 1 ? 2 * SLICE : SLICE);
+    const int span = span_of(f), length = packed_stretch(f, panels, tokens);
     const bool loads_once = tokens <= 2 && f->codes.low.bits == 4 && f->codes.low.run == 16;
     totals y;
     start_totals(y, tile, panels, tokens);
