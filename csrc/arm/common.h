@@ -46,10 +46,13 @@ INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
     return vbslq_u32(value, (vi)vtstq_u8((uint8x16_t)bytes, (uint8x16_t)bit), v);
 }
 
+INLINE int16x8_t narrow_pair(vi a, vi b) { return vqmovn_high_s32(vqmovn_s32((int32x4_t)a), (int32x4_t)b); }
 INLINE vi b_narrow(vi a, vi b, vi c, vi d) {
-    const int16x8_t ab = vqmovn_high_s32(vqmovn_s32((int32x4_t)a), (int32x4_t)b);
-    const int16x8_t cd = vqmovn_high_s32(vqmovn_s32((int32x4_t)c), (int32x4_t)d);
-    return (vi)vqmovun_high_s16(vqmovun_s16(ab), cd);
+    return (vi)vqmovun_high_s16(vqmovun_s16(narrow_pair(a, b)), narrow_pair(c, d));
+}
+
+INLINE vi b_narrow_signed(vi a, vi b, vi c, vi d) {
+    return (vi)vqmovn_high_s16(vqmovn_s16(narrow_pair(a, b)), narrow_pair(c, d));
 }
 
 INLINE vh h_load(const uint8_t *p) { return (vh)vld1_u8(p); }

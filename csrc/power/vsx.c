@@ -43,6 +43,10 @@ INLINE vi b_narrow(vi a, vi b, vi c, vi d) {
     return (vi)vec_packsu(vec_packs((vs)a, (vs)b), vec_packs((vs)c, (vs)d));
 }
 
+INLINE vi b_narrow_signed(vi a, vi b, vi c, vi d) {
+    return (vi)vec_packs(vec_packs((vs)a, (vs)b), vec_packs((vs)c, (vs)d));
+}
+
 // gcc 12 takes the wrong lane out of a little-endian merge that it can see into, so it is not shown them.
 INLINE vi merged(vi v) {
     OPAQUE(v, "wa");

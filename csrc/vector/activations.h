@@ -37,9 +37,9 @@ INLINE vi round_halves(const ranged *slices, int first, int half) {
     EACH(k, 4) {
         const int slice = first + k * LANES / 16, column = slice * SLICE + 16 * half + k * LANES % 16;
         const vf multiplier = f_set(read_f32((const float *)&slices->max + slice));
-        four[k] = i_add(i_round(f_mul(slices->x[column / LANES], multiplier)), i_set(128));
+        four[k] = i_round(f_mul(slices->x[column / LANES], multiplier));
     }
-    return i_xor(q_interleave(b_narrow(four[0], four[1], four[2], four[3])), b_set(128));
+    return signed_bytes(four);
 }
 
 INLINE void store_records(int span, const rounded_slices *x, uint8_t *out) {

@@ -23,6 +23,11 @@ INLINE vi b_pack(const vi four[4]) {
     return b_shuffle(b_narrow(four[0], four[1], four[2], four[3]), i_of(order));
 }
 
+// All the lanes of four[0], then of the others, as bytes clamped to -128..127.
+INLINE vi signed_bytes(const vi four[4]) {
+    return q_interleave(b_narrow_signed(four[0], four[1], four[2], four[3]));
+}
+
 // The nearest whole number in low..high: floats this large have no bits left for a fraction.
 INLINE vf nearest(vf v, int low, int high) {
     const vf large = f_set(0x1.8p23f);

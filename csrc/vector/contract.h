@@ -26,6 +26,7 @@
 // b_shuffle(table, index)   each byte is the byte of its own quad of `table` that `index`, 0..15, names
 // b_or_where(v, bytes, bit, value)   sets `value`, clear until now, in each byte where `bytes` has the `bit`
 // b_narrow(a, b, c, d)      in each quad, the lanes of a, then of b, c and d, as bytes clamped to 0..255
+// b_narrow_signed           the same, clamped to -128..127
 //
 // h_load h_store h_widen (with zeros) h_narrow (of 0..65535) h_to_float h_from_float (float16, nearest even)
 // h_gather(p, at)           lane i from p + at[i], a field of one block after another. May read all those

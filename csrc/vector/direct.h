@@ -68,8 +68,8 @@ INLINE void write_bytes(const pq_layout *f, pq_method method, const ranged *bloc
     const int piece = VECTOR_BYTES < f->size ? VECTOR_BYTES : f->size;
     EACH(i, f->size / 4) {
         vi four[4];
-        EACH(k, 4) four[k] = code_at(f, method, blocks, multipliers, 4 * i + k);
-        const vi bytes = i_xor(q_interleave(b_narrow(four[0], four[1], four[2], four[3])), b_set(0x80));
+        EACH(k, 4) four[k] = i_sub(code_at(f, method, blocks, multipliers, 4 * i + k), i_set(f->codes.zero));
+        const vi bytes = signed_bytes(four);
         EACH(k, VECTOR_BYTES / piece) {
             const int column = i * VECTOR_BYTES + k * piece;
             memcpy(out + column / f->size * f->bytes + f->codes.low.at + column % f->size,

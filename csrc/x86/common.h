@@ -45,6 +45,10 @@ INLINE vi b_narrow(vi a, vi b, vi c, vi d) {
     return MM(packus_epi16)(MM(packs_epi32)(a, b), MM(packs_epi32)(c, d));
 }
 
+INLINE vi b_narrow_signed(vi a, vi b, vi c, vi d) {
+    return MM(packs_epi16)(MM(packs_epi32)(a, b), MM(packs_epi32)(c, d));
+}
+
 #if LANES < 16
 INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
     // psignb gives 0 where the bit is clear. It negates where the bit is the top one, so that is done twice.
