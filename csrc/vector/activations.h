@@ -24,8 +24,9 @@ INLINE vf add_scaled(const pq_layout *f, vf y, vf whole, vf scale, vf offset, vf
 // Leaves in `max` what each slice is to be multiplied by, and returns the slices' scales.
 INLINE vf choose_scales(ranged *slices, float static_scale) {
     const vf largest = slices->max, bounded = f_max(largest, f_set(SMALLEST_ACTIVATION));
-    ROLLED for (int i = 0; static_scale && i < SLICE; i++) slices->x[i] =
-        f_clamp(f_mul(slices->x[i], f_set(static_scale)), f_set(-127), f_set(127));
+    if (static_scale)
+        ROLLED for (int i = 0; i < SLICE; i++) slices->x[i] =
+            f_clamp(f_mul(slices->x[i], f_set(static_scale)), f_set(-127), f_set(127));
     slices->max = static_scale ? f_set(1) : f_div(f_set(127), bounded);
     const vf scale = static_scale ? f_set(1 / static_scale) : f_div(bounded, f_set(127));
     return f_select(f_is_finite(largest), scale, f_set(NAN));
