@@ -16,7 +16,10 @@ from .disk import InputFile
 from .stored import Contents, InFile, Stored, lay_out
 from .tensor_types import type_of_dtype
 
-_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, SyntaxError, TokenError)
+_ZIP_FAULTS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError
+# A header is a Python literal, and NumPy takes it apart before it has checked what it holds.
+_HEADER_FAULTS = SyntaxError, TokenError, TypeError, LookupError, AttributeError, OverflowError
+_FAULTS = _ZIP_FAULTS + _HEADER_FAULTS
 
 
 class _Stream(io.RawIOBase):

@@ -90,3 +90,19 @@ def test_nothing_is_unpickled(tmp_path):
     for path in tmp_path.rglob("*"):
         with pytest.raises(ValueError, match="could run code"):
             pyquant.load(path)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': '<f4', b'fortran_order': False, 'shape': (1,)}",
+        "{'descr': (), 'fortran_order': False, 'shape': (1,)}",
+        "{'descr': [1], 'fortran_order': False, 'shape': (1,)}",
+        "{[]: 1}",
+    ],
+)
+def test_an_npy_header_that_holds_the_wrong_things_is_refused(header, tmp_path):
+    path = tmp_path / "odd.npy"
+    path.write_bytes(b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header.encode() + bytes(4))
+    with pytest.raises(ValueError, match=r"cannot read .*odd\.npy"):
+        pyquant.load(path)
