@@ -83,8 +83,7 @@ static size_t plan(linear_job *job, size_t tokens) {
     const size_t x_bytes =
         keeps_float(job) ? columns * sizeof(float) : slices * rounded_slice_bytes(f, job->along_rows);
     job->x_stride = whole_lines(x_bytes) | 64;
-    // Rounding takes `lanes` slices at a time. Where that would waste some, tokens are rounded as one long
-    // row.
+    // Rounding takes `lanes` slices at a time. Where that would waste some, the tokens go as one long row.
     job->gapless = !keeps_float(job) && !job->along_rows && columns % SLICE == 0 && columns < slices * SLICE;
     if (job->gapless) job->x_stride = columns / SLICE * rounded_slice_bytes(f, false);
     const size_t most = min_size(MAX_ROUND, divide_up(ROUND_BYTES, job->x_stride * MAX_TOKENS) * MAX_TOKENS);

@@ -41,6 +41,19 @@ typedef struct {
     const void *scale, *offset;
 } span_view;
 
+typedef struct {
+    vf whole, scale;
+} scaled_sum;
+
+// A sum that began at TILE_START is a float already, too large by that. start * scale is exact, so where many
+// tokens share it, one fused step takes it off and applies the scale, with the same bits as two.
+INLINE scaled_sum as_float(const pq_layout *f, vi total, vf scale, bool many_tokens) {
+    const vf start = f_from_bits(i_set(TILE_START));
+    if (!TILE_START) return (scaled_sum){f_from_int(total), scale};
+    if (!many_tokens || f->rule == BY_EXPONENT) return (scaled_sum){f_sub(f_from_bits(total), start), scale};
+    return (scaled_sum){f_fma(f_from_bits(total), scale, f_mul(scale, f_negate(start))), f_set(1)};
+}
+
 // `at` has no length if the codes are expanded.
 INLINE void add_span(const pq_layout *f, totals y, int panels, int tokens, const span_view *w, stretch at,
                      int column, const uint8_t *x, size_t x_stride) {
@@ -68,16 +81,8 @@ INLINE void add_span(const pq_layout *f, totals y, int panels, int tokens, const
                  x_sum = f_set(read_f32(x + t * x_stride + span + 4));
         EACH(p, panels) {
             const vf offset = has_offset(f) ? f_load(w[p].offset) : f_zero();
-            const vi total = sums_total(s[p][t]);
-            const vf start = f_from_bits(i_set(TILE_START));
-            vf whole = TILE_START ? f_sub(f_from_bits(total), start) : f_from_int(total);
-            vf scale = f_load(w[p].scale);
-            // start * scale is exact and serves every token, so one fused step gives the same bits as two.
-            if (TILE_START && !at.length && f->rule != BY_EXPONENT) {
-                whole = f_fma(f_from_bits(total), scale, f_mul(scale, f_negate(start)));
-                scale = f_set(1);
-            }
-            y[p][t] = add_scaled(f, y[p][t], whole, scale, offset, x_scale, x_sum);
+            const scaled_sum sum = as_float(f, sums_total(s[p][t]), f_load(w[p].scale), !at.length);
+            y[p][t] = add_scaled(f, y[p][t], sum.whole, sum.scale, offset, x_scale, x_sum);
         }
     }
 }
@@ -108,8 +113,7 @@ INLINE void packed_tile(const pq_layout *f, const pq_tile *tile, int panels, int
                 span_view w[MAX_TILE_PANELS];
                 EACH(p, panels) {
                     w[p] = (span_view){block + p * stride, &scales[p].scale[group], &scales[p].offset[group]};
-                    // Many tokens leave no registers to keep the last span's words in, so they are loaded
-                    // again.
+                    // Many tokens leave no registers for the last span's words, so load them again.
                     if (s && tokens > 2 && has_subs(f) && span == SLICE) OPAQUE(w[p].codes, "r");
                     if (s * span % SLICE == 0)
                         prefetch_stretch(
