@@ -191,7 +191,10 @@ def unpacked_beside_packed(case: Case) -> Contest:
 def threads(case: Case, count: int | None) -> Contest:
     x, w = _operands(case)
     packed = [pyquant.pack(w, isa=case.isa)]
-    return _product_contest(_linear(case, x, packed, count), {"one thread": _linear(case, x, packed)}, x, w)
+    contest = _product_contest(
+        _linear(case, x, packed, count), {"one thread": _linear(case, x, packed)}, x, w
+    )
+    return contest._replace(limits=machine.int8_peak_on(count, round(contest.work * 1e9)) if count else {})
 
 
 def _numpy(x: Array, w: QTensor) -> dict[str, Run]:

@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import timeit
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_double, c_int, c_size_t, c_void_p
 from functools import partial
 from pathlib import Path
@@ -62,6 +63,17 @@ def readers(data: Array) -> dict[str, Run]:
 
 def int8_peak(operations: int) -> dict[str, Run]:
     return {"int8 peak": partial(loops().multiply_int8, c_size_t(operations))}
+
+
+def int8_peak_on(count: int, operations: int) -> dict[str, Run]:
+    """On so many CPUs at once, which shows whether they are really separate cores."""
+
+    def share(cpu: int) -> None:
+        os.sched_setaffinity(0, {cpu})
+        loops().multiply_int8(c_size_t(operations // count))
+
+    pool, cpus = ThreadPoolExecutor(count), sorted(os.sched_getaffinity(0))[:count]
+    return {f"int8 peak on {count} CPUs": lambda: list(pool.map(share, cpus))}
 
 
 def describe() -> dict[str, str]:

@@ -1,3 +1,4 @@
+#define _GNU_SOURCE // for affinity
 #include "threads.h"
 #include "compiler.h"
 #include "cpu.h"
@@ -20,7 +21,8 @@ static DWORD WINAPI thread_main(void *unused) {
     return 0;
 }
 
-static bool start_thread(void) {
+static bool start_thread(int index) {
+    (void)index;
     const HANDLE thread = CreateThread(NULL, 0, thread_main, NULL, 0, NULL);
     return thread && CloseHandle(thread);
 }
@@ -42,7 +44,9 @@ static void *thread_main(void *unused) {
     return NULL;
 }
 
-static bool start_thread(void) {
+static pthread_t handles[MAX_THREADS];
+
+static bool start_thread(int index) {
     // Signals are for Python's threads, so ours start with all of them blocked but those that faults raise.
     sigset_t blocked, before;
     sigfillset(&blocked);
@@ -50,16 +54,16 @@ static bool start_thread(void) {
     sigdelset(&blocked, SIGBUS);
     sigdelset(&blocked, SIGILL);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    pthread_t thread;
-    const bool started = pthread_create(&thread, NULL, thread_main, NULL) == 0;
+    const bool started = pthread_create(&handles[index], NULL, thread_main, NULL) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return started && pthread_detach(thread) == 0;
+    return started && pthread_detach(handles[index]) == 0;
 }
 #endif
 
 // Guarded by the mutex.
 static struct {
     int started; // threads, besides callers
+    int placed;  // those that keep_apart has seen
     bool busy;   // a caller owns the pool
     int joined;  // workers that have taken part in this job, the caller included
     int wanted;  // how many may
@@ -68,6 +72,27 @@ static struct {
     void *job;
     size_t next, total, grain;
 } pool;
+
+// In a virtual machine Linux often wakes a thread on its waker's CPU, and leaves it queued there while
+// another CPU idles. So the pool is kept off the caller's CPU, except while the caller sleeps. Among many
+// threads one that waits matters little, and moving them all would cost more.
+static void keep_apart(bool apart) {
+#ifdef __linux__
+    enum { FEW = 8 };
+    static cpu_set_t given[FEW];
+    cpu_set_t cpus;
+    const int own = sched_getcpu();
+    if (own < 0 || sched_getaffinity(0, sizeof cpus, &cpus)) return;
+    if (apart && CPU_COUNT(&cpus) > 1) CPU_CLR(own, &cpus);
+    for (int i = 0; i < pool.started && i < FEW; i++) {
+        if (i >= pool.placed || !CPU_EQUAL(&cpus, &given[i]))
+            pthread_setaffinity_np(handles[i], sizeof cpus, &cpus);
+        given[i] = cpus;
+    }
+    pool.placed = pool.started;
+#endif
+    (void)apart;
+}
 
 #ifndef _WIN32
 // The child of a fork has none of the threads, and may have been cut off in the middle of their job.
@@ -120,7 +145,8 @@ void pq_parallel(pq_piece *piece, void *job, size_t total, size_t grain, int thr
         return;
     }
     const int wanted = (int)min_size(min_size(threads, MAX_THREADS), divide_up(total, grain));
-    while (pool.started < wanted - 1 && start_thread()) pool.started++;
+    while (pool.started < wanted - 1 && start_thread(pool.started)) pool.started++;
+    keep_apart(true);
     pool.busy = true;
     pool.joined = 1;
     pool.wanted = wanted;
@@ -137,6 +163,7 @@ void pq_parallel(pq_piece *piece, void *job, size_t total, size_t grain, int thr
         give_way();
         lock();
     }
+    if (pool.working) keep_apart(false);
     while (pool.working) sleep_on(&finished);
     pool.busy = false;
     unlock();

@@ -169,3 +169,20 @@ def test_cgroup_quotas(tmp_path, membership, files, cpus):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert cgroup_cpus(tmp_path / "membership", tmp_path) == cpus
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux has affinity")
+def test_the_pool_follows_the_callers_affinity_and_never_changes_it(fresh_python):
+    fresh_python("""
+        import os
+        import numpy as np, pyquant
+
+        tasks = lambda: set(map(int, os.listdir("/proc/self/task")))
+        x, allowed, before = np.ones((512, 512)), os.sched_getaffinity(0), tasks()
+        for cpus in allowed, {min(allowed)}, {max(allowed)}:
+            os.sched_setaffinity(0, cpus)
+            pyquant.quantize(x, "q4_0", threads=3)
+            masks = [os.sched_getaffinity(task) for task in tasks() - before]
+            assert os.sched_getaffinity(0) == cpus and len(masks) == 2
+            assert all(mask <= cpus and len(mask) >= len(cpus) - 1 for mask in masks)
+    """)
