@@ -72,8 +72,10 @@ static void multiply_chunk(const linear_job *job, const chunk *c) {
             tile.y = job->y + t * n + row;
             tile.start = c->column ? tile.y : job->bias + row;
             tile.ahead = next + p * tile.ahead_stride + panel_bytes * t / job->tokens;
+            // A lone tile fetches just ahead of itself, counting from the end of the block that it is in.
             if (c->streams && (size_t)shape->tokens == job->tokens)
-                tile.ahead = tile.w + READ_AHEAD / shape->panels + job->lanes * f->bytes;
+                tile.ahead =
+                    tile.w + min_size(READ_AHEAD / shape->panels + job->lanes * f->bytes, READ_AHEAD);
             if (c->rows < job->lanes)
                 run_short_tile(shape, tile, c->rows);
             else
