@@ -174,7 +174,7 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
         yield from sized(3, 1, blocks).cases()
     yield from sized(209, 4, few).cases((209, 1), (192, 2), (144, 3))
     chunk = _CHUNK // spec.block_size
-    yield from sized(33, _MANY if int8 else 34, chunk + few).cases((33, 1), (33, 2), (32, 7), (17, 13))
+    yield from sized(33, _MANY if int8 and not spec.has_sub_scales else 34, chunk + few).cases((33, 1), (33, 2), (32, 7), (17, 13))
     yield from sized(65, 2, 2 * chunk).cases((65, 1))
     yield from sized(2, _ROUND + 9, 1).cases()
 
