@@ -174,7 +174,9 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
         yield from sized(3, 1, blocks).cases()
     yield from sized(209, 4, few).cases((209, 1), (192, 2), (144, 3))
     chunk = _CHUNK // spec.block_size
-    yield from sized(33, _MANY if int8 and not spec.has_sub_scales else 34, chunk + few).cases((33, 1), (33, 2), (32, 7), (17, 13))
+    yield from sized(33, _MANY if int8 and not spec.has_sub_scales else 34, chunk + few).cases(
+        (33, 1), (33, 2), (32, 7), (17, 13)
+    )
     yield from sized(65, 2, 2 * chunk).cases((65, 1))
     yield from sized(2, _ROUND + 9, 1).cases()
 
@@ -187,6 +189,10 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
         rows, tokens, blocks = rng.integers(1, (70, most_tokens + 1, 1024 // spec.block_size))
         x = inputs.activations(rng, tokens, blocks * spec.block_size)
         yield from product(inputs.wild_blocks(rng, spec, rows, blocks), x).cases()
+    # Rows whose scales are NaN must not spoil their neighbours.
+    w = inputs.tame_blocks(rng, spec, 4, 512 // spec.block_size + 1)
+    w[1::2] = 0xFF
+    yield from product(w, inputs.activations(rng, 1, 512 + spec.block_size)).cases()
     scales = [16.0, 10 ** rng.uniform(-1, 3)] if int8 else []
     for static_scale in scales:
         yield from sized(19, 34, 3, static_scale).cases((19, 1))
