@@ -86,7 +86,7 @@ def _dot_for(spec: Format | None) -> Dot:
         # The checks cost more than the sum, so the usual calls skip them. Anything amiss ends up below.
         try:
             if type(a) is not QTensor:
-                raw = np.frombuffer(a, UINT8) if type(a) is bytes else a
+                raw = as_bytes(a, "a") if type(a) is bytes else a
                 is_known = spec and type(raw) is type(b) is _KNOWN_ARRAY
                 result = _dot_arrays(ISA_IDS[isa], format, id(raw), id(b)) if is_known else nan
             elif a._spec is not spec and spec is not None:

@@ -18,9 +18,7 @@ from .threads import spells, thread_count
 
 _DAMPING = 0.01  # of each diagonal entry, so that one huge input does not drown the others
 _SEARCH_NS = 100  # per weight
-_STRIP = (
-    128  # columns of the Hessian at a time. All at once, a wide layer would not see Ctrl-C for many seconds
-)
+_STRIP = 128  # columns of the Hessian at a time, so that a wide layer still sees Ctrl-C
 
 
 def _checked(hessian: Any, columns: int) -> tuple[Array, float]:

@@ -149,9 +149,7 @@ class QTensor(Quantized):
 
     def __getitem__(self, index: Any) -> QTensor:
         """Whole rows. A run of them is a view; a stepped slice or a list of indices is a copy."""
-        if (
-            type(index) is int and len(self._shape) > 1
-        ):  # the usual case, which needs none of the checks below
+        if type(index) is int and len(self._shape) > 1:  # needs none of the checks below
             return wrap(self._bytes[index], self._spec, self._shape[1:])
         parts = index if isinstance(index, tuple) else (index,)
         arrays = [np.asarray(part) for part in parts if not isinstance(part, int | slice)]

@@ -10,14 +10,8 @@ from torch.overrides import TorchFunctionMode
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
-def _is_plain(x: object) -> bool:
-    return (
-        type(x) in (Tensor, torch.nn.Parameter)
-        and isinstance(x, Tensor)
-        and x.dtype == torch.float32
-        and x.is_cpu
-        and x.numel() > 0
-    )
+def _is_plain(x: Tensor) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and x.dtype == torch.float32 and x.is_cpu and x.numel() > 0
 
 
 class OneDnnLinear(TorchFunctionMode):
