@@ -1,20 +1,21 @@
 """Block quantization with hand-written SIMD kernels: ggml's bytes, faster."""
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .core.codec import dequantize, quantize
+from .api import quantize
+from .core import checking as _checking
+from .core.decoding import dequantize
 from .core.dot import *  # noqa: F403 - vec_dot, and one vec_dot_<format> per format
 from .core.dot import __all__ as _dots
 from .core.matmul import linear
 from .core.methods import methods
-from .core.packing import pack
+from .core.packing import PackedTensor, pack
 from .core.registry import formats, isas
-from .core.tensor import PackedTensor, QTensor
+from .core.tensor import QTensor
 from .version import __version__
 
-# The upper floors load on first use, so that importing pyquant needs numpy and cffi alone.
+# The upper layers load on first use, so that importing pyquant needs numpy and cffi alone.
 _HOMES = {
     "verify": ".checks",
     "compare": ".testing",
@@ -54,5 +55,5 @@ def __dir__() -> list[str]:
     return sorted({*__all__, *_SUBMODULES})
 
 
-if os.environ.get("PYQUANT_CHECK", "") not in ("", "0"):
+if _checking.IS_ENABLED:
     import_module(".checks", __name__).check_every_call()

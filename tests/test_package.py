@@ -10,18 +10,23 @@ import pytest
 from pyquant import _native
 
 PACKAGE = Path(__file__).parents[1] / "pyquant"
-FLOORS = {
+LAYERS = {
     "_native": 0,
     "version": 0,
     "core": 1,
     "plotting": 1,
-    "analysis": 2,
-    "checks": 2,
-    "files": 3,
-    "testing": 4,
-    "torch": 4,
+    "gptq": 2,
+    "api": 3,
+    "analysis": 4,
+    "checks": 4,
+    "files": 5,
+    "models": 6,
+    "testing": 7,
+    "sizing": 7,
+    "torch": 8,
+    "cli": 9,
+    "__main__": 10,
 }
-FLOORS |= {"cli": 5, "__main__": 6}
 
 
 def test_importing_loads_numpy_and_cffi_alone(fresh_python):
@@ -33,7 +38,7 @@ def test_importing_loads_numpy_and_cffi_alone(fresh_python):
         new = set(sys.modules) - before
         print(*(name for name in new if name.split(".")[0] not in sys.stdlib_module_names))
     """).split()
-    allowed = r"_cffi_backend|numpy\..*|pyquant(\.(core|_native|version).*)?"
+    allowed = r"_cffi_backend|numpy\..*|pyquant(\.(api|core|_native|version).*)?"
     assert "pyquant" in loaded and [name for name in loaded if not re.fullmatch(allowed, name)] == []
 
 
@@ -48,12 +53,12 @@ def imports(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def test_each_floor_imports_only_from_below():
+def test_each_layer_imports_only_from_below():
     upward = []
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         used = {name.split(".")[1] for name in imports(path) if name.startswith("pyquant.")} - {own}
-        upward += [f"{path} imports {part}" for part in used if FLOORS.get(part, 9) >= FLOORS[own]]
+        upward += [f"{path} imports {part}" for part in used if LAYERS.get(part, 99) >= LAYERS[own]]
     assert upward == []
 
 

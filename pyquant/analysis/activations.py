@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import FLOAT32, Array, Floats, as_floats
-from ..core.codec import convert
+from ..core.decoding import convert
 
 STATISTICS = ("max_abs", "mean", "std", "mean_abs", "std_abs")
 DEVIATIONS = 1.1

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import Array, as_array
-from ..core.tensor import PackedTensor, QTensor, wrap
+from ..core.packing import PackedTensor
+from ..core.tensor import QTensor, wrap
 
 Operand = Array | QTensor
 Index = tuple[Any, ...]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..core.arrays import Array
-from ..core.codec import quantize
+from ..core.encoding import quantize
 from ..core.text import printable
 from ..plotting import PlotPath, figure
 

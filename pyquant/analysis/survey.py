@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.arrays import Array
-from ..core.codec import quantize
+from ..core.encoding import quantize
 from ..core.fields import split
 from ..core.methods import METHODS, methods
 from ..core.registry import FORMATS, find_format

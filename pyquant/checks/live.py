@@ -2,14 +2,14 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..core import codec, dot, matmul, packing
+from ..core import dot, packing
 from ..core.arrays import FLOAT32, Array, as_floats
+from ..core.checking import set_checker
 from ..core.registry import ALL_ISAS, FORMATS, SCALAR, find_isa
 from ..core.tensor import QTensor, wrap
 from . import model
@@ -62,49 +62,41 @@ def _linear(call: Arguments, expected: Array, actual: Array) -> str | None:
     return Bound.of(total, columns, floats).judge(expected.reshape(total.shape), actual.reshape(total.shape))
 
 
-def _checked(function: Callable[..., Any], judge: Judge) -> Callable[..., Any]:
-    signature = inspect.signature(function)
+_JUDGES: dict[str, Judge] = {
+    "quantize": _quantize,
+    "dequantize": _floats,
+    "convert": _floats,
+    "linear": _linear,
+    "pack": _pack,
+}
+_JUDGES |= {name: functools.partial(_dot, name.removeprefix("vec_dot_")) for name in dot.__all__}
 
-    @functools.wraps(function)
-    def checked(*args: Any, **options: Any) -> Any:
-        isa = find_isa(options.get("isa"))
-        if isa == SCALAR:
-            return function(*args, **options)
-        again = {**options, "isa": "scalar"}
-        try:
-            actual = function(*args, **options)
-        except ValueError as refusal:
-            function(*args, **again)  # which raises the same, if the refusal was right
-            problem: str | None = f"only the reference accepts the input: {refusal}"
-        else:
-            if isinstance(out := options.get("out"), np.ndarray | QTensor):
-                again["out"] = np.empty_like(out) if isinstance(out, np.ndarray) else None
-            expected = function(*args, **again)
-            with np.errstate(all="ignore"):
-                problem = judge(signature.bind(*args, **options).arguments, expected, actual)
-        if problem:
-            raise AssertionError(
-                f"PYQUANT_CHECK: {function.__name__} on {ALL_ISAS[isa]} disagrees with the scalar reference: "
-                f"{problem}. Run `pyquant verify`; PYQUANT_ISA chooses another path"
+
+def _check(function: Callable[..., Any], args: tuple[Any, ...], options: Arguments) -> Any:
+    isa = find_isa(options.get("isa"))
+    if isa == SCALAR:
+        return function(*args, **options)
+    again = {**options, "isa": "scalar"}
+    try:
+        actual = function(*args, **options)
+    except ValueError as refusal:
+        function(*args, **again)  # which raises the same, if the refusal was right
+        problem: str | None = f"only the reference accepts the input: {refusal}"
+    else:
+        if isinstance(out := options.get("out"), np.ndarray | QTensor):
+            again["out"] = np.empty_like(out) if isinstance(out, np.ndarray) else None
+        expected = function(*args, **again)
+        with np.errstate(all="ignore"):
+            problem = _JUDGES[function.__name__](
+                inspect.signature(function).bind(*args, **options).arguments, expected, actual
             )
-        return actual
-
-    return checked
+    if problem:
+        raise AssertionError(
+            f"PYQUANT_CHECK: {function.__name__} on {ALL_ISAS[isa]} disagrees with the scalar reference: "
+            f"{problem}. Run `pyquant verify`; PYQUANT_ISA chooses another path"
+        )
+    return actual
 
 
 def check_every_call() -> None:
-    """Puts a checking twin in place of each core call, wherever in the package it has been imported."""
-    judges: dict[Any, Judge] = {
-        codec.quantize: _quantize,
-        codec.dequantize: _floats,
-        codec.convert: _floats,
-        matmul.linear: _linear,
-        packing.pack: _pack,
-    }
-    judges |= {getattr(dot, n): functools.partial(_dot, n.removeprefix("vec_dot_")) for n in dot.__all__}
-    twins = {id(function): _checked(function, judge) for function, judge in judges.items()}
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "pyquant":
-            vars(module).update(
-                {key: twins[id(old)] for key, old in vars(module).items() if id(old) in twins}
-            )
+    set_checker(_check)

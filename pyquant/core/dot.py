@@ -9,7 +9,8 @@ from numpy import nan, ndarray
 
 from .._native import lib
 from .arrays import BYTE_ARRAY, FLOAT32, UINT8, as_floats, from_buffer
-from .codec import convert
+from .checking import checkable
+from .decoding import convert
 from .registry import FORMATS, ISA_IDS, Format, find_isa
 from .tensor import QTensor, as_bytes, wrap
 
@@ -106,7 +107,7 @@ def _dot_for(spec: Format | None) -> Dot:
     dot.__name__ = dot.__qualname__ = f"vec_dot_{spec.name}" if spec else "vec_dot"
     first = f"one {spec.name} row, as a QTensor or raw bytes" if spec else "a one-row QTensor"
     dot.__doc__ = f"The dot product of `a`, {first}, and `b`: floats, a q8_0 row, or a row of a's format."
-    return dot
+    return checkable(dot)
 
 
 vec_dot = _dot_for(None)

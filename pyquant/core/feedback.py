@@ -11,7 +11,7 @@ import numpy as np
 
 from .._native import ffi, lib
 from .arrays import Array, Bytes, Floats, address, as_floats
-from .codec import quantize
+from .encoding import quantize
 from .methods import methods
 from .registry import Format
 from .threads import spells, thread_count

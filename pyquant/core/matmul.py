@@ -18,11 +18,11 @@ from .arrays import (
     from_buffer,
     read_floats,
 )
-from .codec import convert
+from .blocks import Blocks, check_weights, in_ggml_layout, matrices
+from .checking import checkable
+from .decoding import convert
 from .methods import number
-from .packing import unpack
 from .registry import PACK_LANES, SCALAR, find_isa
-from .tensor import Quantized, check_weights
 from .threads import BETWEEN_SIGNALS, spells, thread_count
 
 # Nanoseconds per weight, roughly: to read it, and to multiply it by one token.
@@ -51,7 +51,7 @@ def _plan(
 ) -> tuple[tuple[int, ...], int, float]:
     """The result's shape, the number of tokens and the work, given the operands' shapes."""
     if len(w) > 2:
-        raise ValueError(f"w must be a matrix, not shape {w}; take one expert, as w[i]")
+        raise ValueError(f"w must be a matrix, not shape {w}; give experts=, or take one as w[i]")
     if x[-1:] != w[-1:]:
         raise ValueError(f"the last axis of x, shape {x}, must match that of w, shape {w}")
     tokens = math.prod(x[:-1])
@@ -67,11 +67,13 @@ def _float32_bias(bias: Any, shape: tuple[int, ...], isa: str | None) -> Array:
     return np.asarray(bias)
 
 
+@checkable
 def linear(
     x: Any,
-    w: Quantized,
+    w: Blocks,
     bias: Any = None,
     *,
+    experts: Any = None,
     activations: str = "int8",
     activation_scale: float | None = None,
     out: Array | None = None,
@@ -86,11 +88,31 @@ def linear(
     isa_id = find_isa(isa)
     is_usual = activations == "int8" and activation_scale is None
     rounding, scale = (_PER_BLOCK, 0.0) if is_usual else _rounding(activations, activation_scale)
-    if not isinstance(w, Quantized):
+    if not isinstance(w, Blocks):
         check_weights(w, "w")
     if w._lanes and w._lanes != PACK_LANES[isa_id]:
-        w = unpack(w)
+        w = in_ggml_layout(w)
     source, kind, pointer = read_floats(x, "x")
+    if experts is not None:
+        ids = np.asarray(experts)
+        inputs = np.broadcast_to(
+            source if source.ndim > ids.ndim else source[..., None, :], (*ids.shape, source.shape[-1])
+        )
+        result = np.empty((*ids.shape, w._shape[-2]), FLOAT32)
+        for index in np.unique(ids):
+            one = Blocks()
+            one._bytes, one._spec, one._shape = matrices(w._bytes)[index], w._spec, w._shape[1:]
+            one._lanes, one._matrix = w._lanes, None
+            result[ids == index] = linear(
+                inputs[ids == index],
+                one,
+                None if bias is None else bias[index],
+                activations=activations,
+                activation_scale=activation_scale,
+                isa=isa,
+                threads=threads,
+            )
+        return result
     shape, tokens, work = _plan(source.shape, w._shape, isa_id, rounding)
     start = _NO_BIAS
     if bias is not None:
@@ -116,7 +138,7 @@ def linear(
     return y if shape or out is not None else y[()]
 
 
-def weights_times(w: Quantized, x: Any) -> Floats:
+def weights_times(w: Blocks, x: Any) -> Floats:
     """`w @ x`, with NumPy's meaning."""
     x = as_floats(x, "x")
     if x.ndim == 1:

@@ -77,6 +77,7 @@ def find_format(format: FormatLike) -> Format:
 # Every ISA that pyquant knows, best first. A name's position is its id in C.
 ALL_ISAS = [ffi.string(lib.pq_isa_name(index)).decode() for index in range(lib.pq_isa_count())]
 SCALAR = ALL_ISAS.index("scalar")
+SCALAR_SLOWDOWN = 40  # against a vector path, roughly
 
 _WHY_NOT = {
     lib.PQ_CPU_LACKS_IT: "this CPU lacks it",

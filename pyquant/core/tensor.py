@@ -1,4 +1,4 @@
-"""Quantized tensors: ggml's bytes with a format and a shape, and their packed form."""
+"""Quantized tensors: ggml's bytes with a format and a shape."""
 
 from __future__ import annotations
 
@@ -11,52 +11,19 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike
 
-from .._native import ffi
-from .arrays import BYTE_ARRAY, UINT8, Array, Bytes, Floats, from_buffer
+from .arrays import UINT8, Array, Bytes, Floats
+from .blocks import Blocks
+from .decoding import dequantize
+from .matmul import linear, weights_times
 from .registry import Format, FormatLike, find_format
 
-_MATRIX = ffi.typeof("pq_matrix *")
 _blank = object.__new__
 
 
-class Quantized:
-    """What plain and packed tensors share. Neither is ever decoded behind an operator."""
+class Quantized(Blocks):
+    """The operators that plain and packed tensors share. Neither is ever decoded behind one."""
 
-    __slots__ = ("__weakref__", "_bytes", "_lanes", "_matrix", "_pointer", "_shape", "_spec")
-    __array_ufunc__ = None
-
-    _bytes: Bytes
-    _lanes: int  # 0 for ggml's layout
-    _shape: tuple[int, ...]
-    _spec: Format
-    _matrix: Any  # the pq_matrix that C reads, or None until it is needed
-    _pointer: Any  # keeps the bytes where _matrix says they are
-
-    def _describe(self) -> Any:
-        self._pointer = from_buffer(BYTE_ARRAY, self._bytes)
-        rows, columns = math.prod(self._shape[:-1]), self._shape[-1]
-        self._matrix = ffi.new(_MATRIX, (self._pointer, rows, columns, self._spec.id, self._lanes))
-        return self._matrix
-
-    @property
-    def format(self) -> str:
-        return self._spec.name
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self._shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self._shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self._bytes.nbytes
+    __slots__ = ()
 
     @property
     def T(self) -> Transposed:
@@ -72,17 +39,17 @@ class Quantized:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a quantized tensor cannot be decoded without a copy")
-        return np.asarray(codec.dequantize(self), dtype)
+        return np.asarray(dequantize(self), dtype)
 
     def __matmul__(self, x: Any) -> Floats:
         if type(x) is ndarray and x.ndim == 1:
-            return matmul.linear(x, self)
-        return matmul.weights_times(self, x)
+            return linear(x, self)
+        return weights_times(self, x)
 
     def __rmatmul__(self, x: Any) -> Floats:
         if len(self._shape) != 1:
             raise TypeError("x @ w would sum across blocks; use x @ w.T, or quantize the transposed weights")
-        return matmul.linear(x, self)
+        return linear(x, self)
 
 
 class Transposed:
@@ -111,7 +78,7 @@ class Transposed:
         return self.T.__matmul__(x)
 
     def __rmatmul__(self, x: Any) -> Floats:
-        return matmul.linear(x, self.T)
+        return linear(x, self.T)
 
     def __repr__(self) -> str:
         return f"{self.T!r}.T"
@@ -168,24 +135,6 @@ class QTensor(Quantized):
         return QTensor, (self._bytes, self.format, self._shape)
 
 
-class PackedTensor(Quantized):
-    """Weights laid out for this CPU's matrix products, from `pyquant.pack`."""
-
-    __slots__ = ("_isa",)
-    _isa: int
-
-    def __init__(self) -> None:
-        raise TypeError("make a PackedTensor with pyquant.pack")
-
-    def unpack(self) -> QTensor:
-        """The same weights in ggml's layout, exactly."""
-        return packing.unpack(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The layout is this CPU's own, so it is never stored.
-        return packing.pack, (self.unpack(),)
-
-
 def wrap(data: Bytes, spec: Format, shape: tuple[int, ...]) -> QTensor:
     """A QTensor over contiguous bytes that are known to fit."""
     tensor = _blank(QTensor)
@@ -215,13 +164,3 @@ def as_bytes(data: Any, what: str) -> Bytes:
         raise TypeError(f"{what} must be a buffer of block bytes, not {type(data).__name__}") from None
     except BufferError:
         raise ValueError(f"{what} must be a contiguous buffer") from None
-
-
-def check_weights(w: object, what: str) -> Quantized:
-    if not isinstance(w, Quantized):
-        raise TypeError(f"{what} must be a QTensor, not {type(w).__name__}; pyquant.quantize makes one")
-    return w
-
-
-# These modules are built on the classes above, and the classes' operators call them.
-from . import codec, matmul, packing  # noqa: E402

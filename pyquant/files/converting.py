@@ -7,7 +7,8 @@ from typing import NoReturn
 import numpy as np
 
 from ..core.arrays import Array, Bytes, Floats
-from ..core.codec import convert, dequantize, quantize
+from ..core.decoding import convert, dequantize
+from ..core.encoding import quantize
 from ..core.tensor import QTensor
 from .planning import Choice
 from .stored import Layout, Piece, Reader, Stored, from_bytes, to_bytes

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.arrays import UINT8, Array, Bytes, as_array, contiguous
-from ..core.tensor import PackedTensor, QTensor
+from ..core.packing import PackedTensor
+from ..core.tensor import QTensor
 from .disk import InputFile
 from .tensor_types import TYPES, TensorType, type_of_dtype
 

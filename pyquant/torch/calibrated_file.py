@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..api import quantize
 from ..core.arrays import FLOAT32, Array, as_array
-from ..core.codec import convert, dequantize, quantize
+from ..core.decoding import convert, dequantize
 from ..core.registry import FormatLike
 from ..core.tensor import QTensor
 from ..core.threads import default_threads

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.codec import dequantize
+from ..core.decoding import dequantize
 from ..core.matmul import linear
 from ..core.packing import pack, unpack
 from ..core.registry import find_format

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..core.codec import quantize
+from ..core.encoding import quantize
 from ..core.registry import FormatLike
 from .layers import QuantizedEmbedding, QuantizedLinear
 

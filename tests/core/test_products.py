@@ -173,7 +173,7 @@ EXPERTS = quantize(np.ones((2, 4, 64)), "q4_0")
         (lambda: linear(X[:32], W), ValueError, "last axis"),
         (lambda: linear(W, X), TypeError, "w must be a QTensor"),
         (lambda: linear(W, W), TypeError, "already quantized"),
-        (lambda: linear(X, EXPERTS), ValueError, "one expert"),
+        (lambda: linear(X, EXPERTS), ValueError, "give experts="),
         (lambda: linear(X, W, X), ValueError, r"bias must have shape \(4,\)"),
         (lambda: linear(X, W, activations="int4"), ValueError, "'int8' or 'float32'"),
         (lambda: linear(X, W, activation_scale=0), ValueError, "activation_scale"),
@@ -184,7 +184,6 @@ EXPERTS = quantize(np.ones((2, 4, 64)), "q4_0")
         (lambda: np.ones(4) @ W, TypeError, r"x @ w\.T"),
         (lambda: W.T @ np.ones(4), TypeError, "across blocks"),
         (lambda: W @ W.T, TypeError, "quantized"),
-        (lambda: pack(EXPERTS), ValueError, "each expert"),
         (lambda: pack(X), TypeError, "must be a QTensor"),
     ],
 )
