@@ -1,4 +1,7 @@
-"""Compiles the C for macOS and Windows with Zig's clang, warnings as errors. Nothing is linked or run."""
+"""Compiles the C for macOS and Windows with Zig's clang, warnings as errors. Nothing is linked or run.
+
+macOS is compiled as a universal2 build is: every file, for each of the two slices.
+"""
 
 import os
 import runpy
@@ -7,39 +10,61 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-PROJECT = Path(__file__).resolve().parents[1]
-TARGETS = {"aarch64-macos": "arm", "x86_64-macos": "x86", "x86_64-windows-gnu": "x86"}
+from building import PROJECT
+
+SETUP = runpy.run_path(str(PROJECT / "setup.py"))
 # The formats share their vector code, so one format and no optimiser find the same faults far sooner.
-FLAGS = ["-O0", "-DPQ_ONLY_FORMAT=q4_0", "-Wall", "-Wextra", "-Werror", "-Icsrc"]
+FORMAT, FLAGS = "q4_0", ["-O0", "-Wall", "-Wextra", "-Werror", "-Icsrc"]
 
 
-def commands(target: str, scratch: Path) -> list[list[str]]:
-    setup = runpy.run_path(str(PROJECT / "setup.py"))
-    isas = {name: isa for name, isa in setup["ISAS"].items() if isa.folder == TARGETS[target]}
-    zig = [sys.executable, "-m", "ziglang", "cc", "-target", target, *setup["FLAGS"], *FLAGS]
+class Target(NamedTuple):
+    platform: str  # as Python names it
+    slice: str = ""  # as Apple names it
+
+
+TARGETS = {
+    "aarch64-macos": Target("macosx-11.0-universal2", "arm64"),
+    "x86_64-macos": Target("macosx-11.0-universal2", "x86_64"),
+    "x86_64-windows-gnu": Target("win-amd64"),
+}
+
+
+def zig_flags(flags: list[str], slice: str) -> list[str]:
+    """The flags that Apple's compiler would use for one slice, as Zig spells them."""
+    kept, words = [], iter(flags)
+    for word in words:
+        flag = next(words) if word.startswith("-Xarch_") else word
+        if word in (flag, f"-Xarch_{slice}"):
+            # Zig names Arm features after a CPU, not after an architecture's version.
+            is_arm = flag.startswith("-march=")
+            kept.append("+".join(["-mcpu=generic", *flag.split("+")[1:]]) if is_arm else flag)
+    return kept
+
+
+def commands(name: str, scratch: Path) -> list[list[str]]:
+    target = TARGETS[name]
+    folders = SETUP["target_folders"](target.platform)
+    isas = {
+        isa: SETUP["universal_flags"](isa) if target.slice else known.flags.split()
+        for isa, known in SETUP["ISAS"].items()
+        if known.folder in folders
+    }
+    zig = [sys.executable, "-m", "ziglang", "cc", "-target", name, *SETUP["FLAGS"], *FLAGS]
     return [
-        [*zig, *flags, "-c", str(source), "-o", str(scratch / f"{target}-{index}.o")]
-        for index, (source, flags) in enumerate(
-            setup["sources"]({name: zig_flags(isa.flags) for name, isa in isas.items()})
-        )
+        [*zig, *zig_flags(job.flags, target.slice), "-c", str(job.source), "-o", f"{scratch}/{index}.o"]
+        for index, job in enumerate(SETUP["jobs"](isas, FORMAT, universal=bool(target.slice)))
     ]
-
-
-def zig_flags(flags: str) -> list[str]:
-    """Zig names Arm features after a CPU, not after an architecture's version."""
-    if not flags.startswith("-march="):
-        return flags.split()
-    return ["+".join(["-mcpu=generic", *flags.split("+")[1:]])]
 
 
 def main() -> int:
     os.chdir(PROJECT)
     failed = False
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
-        for target in TARGETS:
-            statuses = list(pool.map(subprocess.call, commands(target, Path(scratch))))
-            print(f"{target}: compiled {statuses.count(0)} of {len(statuses)} files", flush=True)
+        for name in TARGETS:
+            statuses = list(pool.map(subprocess.call, commands(name, Path(scratch))))
+            print(f"{name}: compiled {statuses.count(0)} of {len(statuses)} files", flush=True)
             failed |= any(statuses)
     return int(failed)
 
