@@ -47,9 +47,17 @@ typedef struct {
 
 typedef enum { PQ_WITHIN, PQ_PAST_TOLERANCE, PQ_GARBAGE } pq_verdict;
 
-// Writes the sum of d and a pq_verdict for each piece of each row.
+// The sums of a * a, b * b and d * d over each run of `size` values, which is a multiple of 8 and divides
+// both a row and PQ_PIECE.
+typedef struct {
+    size_t size;
+    float *aa, *bb, *dd;
+} pq_group_sums;
+
+// Writes the sum of d and a pq_verdict for each piece of each row. `groups` may be NULL.
 pq_totals pq_compare(int isa, const pq_values *a, const pq_values *b, size_t rows, size_t columns,
-                     const pq_tolerance *tolerance, double *errors, uint8_t *verdicts, int threads);
+                     const pq_tolerance *tolerance, double *errors, uint8_t *verdicts,
+                     const pq_group_sums *groups, int threads);
 // Adds each d to one of `threads` histograms. Leaves out the sums that only pq_compare needs.
 pq_totals pq_count_errors(int isa, const pq_values *a, const pq_values *b, size_t count, uint64_t *histograms,
                           int threads);

@@ -9,30 +9,35 @@ enum {
     MAX_TASKS = 64, // their totals are added in order, so the bits do not depend on the threads
     MIN_TASK = 16,  // tiles
 };
-static const double MASK = -9000; // -1e4, -1e9 and the like mask logits out, and are no measure of a row
-static const double GIVEN_UP =
-    1.5; // of a row's greatest |a|: importance can cost one weight about all of that
-static const double GARBAGE = 1e4; // times the other side's size, or times 1 if that is more
+// Values such as -1e4 and -1e9 mask logits out, so they do not count toward a row's mean.
+static const double MASK = -9000;
+// The most that one quantized weight may be off, as a multiple of its row's absmax. An importance matrix can
+// cost an unimportant weight about its whole value.
+static const double MAX_WEIGHT_ERROR = 1.5;
+// A failing row is garbage if one side's RMS is over this, and over this many times the other side's.
+static const double GARBAGE = 1e4;
 
 typedef struct {
     int isa;
     const pq_kernels *kernels;
     const pq_values *sides[2];
-    pq_dtype dtype;                // that both are read as
-    size_t columns;                // of a row
-    size_t span, step, span_tiles; // a span is one long row, or all the short ones; it is cut every `step`
+    pq_dtype dtype; // that both are read as
+    size_t columns; // of a row
+    // A segment is one long row, or all the short rows together. It is cut into tiles every `step` values.
+    size_t segment, step, segment_tiles;
     size_t tiles, tasks;
     const pq_tolerance *tolerance; // NULL when counting
     double *errors;
     uint8_t *verdicts;
+    const pq_group_sums *groups;
     uint64_t *histograms;
-    pq_totals totals[MAX_TASKS]; // max_at names a tile, until the end
+    pq_totals totals[MAX_TASKS]; // max_at is a tile's index, until locate_maximum
 } scan_job;
 
 typedef struct {
     size_t at, count;
     const uint8_t *sides[2];
-    _Alignas(64) uint8_t stage[2][MAX_TILE * sizeof(double)];
+    _Alignas(64) uint8_t scratch[2][MAX_TILE * sizeof(double)];
 } tile;
 
 INLINE size_t bytes_of(const pq_values *v, size_t count) {
@@ -52,39 +57,39 @@ INLINE double difference_at(const scan_job *job, const tile *t, size_t i) {
 }
 
 static void load_tile(const scan_job *job, size_t index, tile *t) {
-    const size_t piece = index % job->span_tiles;
-    t->at = index / job->span_tiles * job->span + piece * job->step;
-    t->count = piece + 1 < job->span_tiles ? job->step : job->span - piece * job->step;
+    const size_t piece = index % job->segment_tiles;
+    t->at = index / job->segment_tiles * job->segment + piece * job->step;
+    t->count = piece + 1 < job->segment_tiles ? job->step : job->segment - piece * job->step;
     for (int side = 0; side < 2; side++) {
         const pq_values *v = job->sides[side];
         const uint8_t *source = bytes_at(v, t->at);
-        t->sides[side] = t->stage[side];
+        t->sides[side] = t->scratch[side];
         if (v->format >= 0)
-            pq_dequantize(job->isa, v->format, source, t->count / pq_layouts[v->format].size, t->stage[side],
-                          job->dtype, 1);
+            pq_dequantize(job->isa, v->format, source, t->count / pq_layouts[v->format].size,
+                          t->scratch[side], job->dtype, 1);
         else if (v->dtype != job->dtype)
-            pq_convert(job->isa, source, v->dtype, t->count, t->stage[side], job->dtype, 1);
+            pq_convert(job->isa, source, v->dtype, t->count, t->scratch[side], job->dtype, 1);
         else
             t->sides[side] = source;
     }
 }
 
 // Counts NaNs and infinities, turns their places to zeros, and marks the rows where the sides disagree.
-// Masks come in no pattern that a CPU could predict, so only disagreement takes a branch.
+// Masked places are scattered, so the loop is branch-free but for the rare disagreement.
 static void set_aside_non_finite(const scan_job *job, tile *t, size_t first, size_t count, uint8_t *verdicts,
                                  pq_totals *totals) {
     const size_t width = dtype_bytes(job->dtype);
     const bool equal_nan = verdicts && job->tolerance->equal_nan;
     for (int side = 0; side < 2; side++)
-        if (t->sides[side] != t->stage[side])
-            t->sides[side] = memcpy(t->stage[side], t->sides[side], t->count * width);
+        if (t->sides[side] != t->scratch[side])
+            t->sides[side] = memcpy(t->scratch[side], t->sides[side], t->count * width);
     pq_totals found = *totals; // a copy, which the stores below cannot alias
     const uint64_t infinity = width == 8 ? 0x7ffull << 52 : 0xffull << 23, sign = 1ull << (8 * width - 1);
     for (size_t i = first; i < first + count; i++) {
         uint64_t bits[2];
         bool nan[2], finite = true;
         EACH(side, 2) {
-            bits[side] = width == 8 ? read_u64(t->stage[side] + 8 * i) : read_u32(t->stage[side] + 4 * i);
+            bits[side] = width == 8 ? read_u64(t->scratch[side] + 8 * i) : read_u32(t->scratch[side] + 4 * i);
             const uint64_t size = bits[side] & ~sign;
             found.nans[side] += nan[side] = size > infinity;
             found.infinities[side] += size == infinity;
@@ -93,8 +98,8 @@ static void set_aside_non_finite(const scan_job *job, tile *t, size_t first, siz
         found.left_out += !finite;
         EACH(side, 2) {
             const uint64_t kept = bits[side] & (0 - (uint64_t)finite);
-            width == 8 ? write_u64(t->stage[side] + 8 * i, kept)
-                       : write_u32(t->stage[side] + 4 * i, (uint32_t)kept);
+            width == 8 ? write_u64(t->scratch[side] + 8 * i, kept)
+                       : write_u32(t->scratch[side] + 4 * i, (uint32_t)kept);
         }
         const int agree = finite + (nan[0] & nan[1] & equal_nan) + ((bits[0] == bits[1]) & !nan[0]);
         if (!agree && verdicts) verdicts[count > job->columns ? i / job->columns : 0] = PQ_GARBAGE;
@@ -139,7 +144,7 @@ static double allowance(const scan_job *job, const tile *t, size_t first, size_t
         mean *= kept ? (double)count / (double)kept : 0;
     }
     return tolerance->atol + (tolerance->of_mean > 0 ? tolerance->of_mean * mean : 0) +
-           (tolerance->of_row > 0 ? greater(tolerance->of_row, GIVEN_UP) * sums[PQ_MAX_ABS_A] : 0);
+           (tolerance->of_row > 0 ? greater(tolerance->of_row, MAX_WEIGHT_ERROR) * sums[PQ_MAX_ABS_A] : 0);
 }
 
 INLINE void judge_row(const pq_tolerance *tolerance, const double *sums, size_t count, double allowed,
@@ -177,6 +182,36 @@ static void judge_short_rows(const scan_job *job, const tile *t, double allowed,
     }
 }
 
+// These only point to suspects, so float32 is precise enough. Compilers keep each sum in one vector.
+INLINE void sum_groups_as(const pq_group_sums *groups, const tile *t, bool wide, size_t size) {
+    enum { WIDTH = 4 };
+    float *const sums[3] = {groups->aa + t->at / size, groups->bb + t->at / size, groups->dd + t->at / size};
+    const uint8_t *const x = t->sides[0], *const y = t->sides[1];
+    for (size_t group = 0, count = t->count / size; group < count; group++) {
+        float lanes[3][WIDTH] = {{0}};
+        for (size_t at = group * size; at < (group + 1) * size; at += WIDTH) {
+            ROLLED for (size_t i = 0; i < WIDTH; i++) {
+                const float a = wide ? (float)read_f64(x + 8 * (at + i)) : read_f32(x + 4 * (at + i));
+                const float b = wide ? (float)read_f64(y + 8 * (at + i)) : read_f32(y + 4 * (at + i));
+                lanes[0][i] += a * a, lanes[1][i] += b * b, lanes[2][i] += (a - b) * (a - b);
+            }
+        }
+        EACH(k, 3) sums[k][group] = (lanes[k][0] + lanes[k][2]) + (lanes[k][1] + lanes[k][3]);
+    }
+}
+
+static void sum_groups(const scan_job *job, const tile *t) {
+    const size_t size = job->groups->size;
+    if (job->dtype == PQ_FLOAT64)
+        sum_groups_as(job->groups, t, true, size);
+    else if (size == 16) // the usual sizes are constants, so that their loops unroll
+        sum_groups_as(job->groups, t, false, 16);
+    else if (size == 32)
+        sum_groups_as(job->groups, t, false, 32);
+    else
+        sum_groups_as(job->groups, t, false, size);
+}
+
 static void judge_tile(const scan_job *job, tile *t, size_t index, pq_totals *totals) {
     const bool pieces = job->columns > PQ_PIECE, short_rows = job->columns < SHORT_ROW;
     const size_t run = pieces || short_rows ? t->count : job->columns;
@@ -193,6 +228,7 @@ static void judge_tile(const scan_job *job, tile *t, size_t index, pq_totals *to
             judge_row(job->tolerance, sums, run, allowed, job->verdicts + line, totals);
         }
     }
+    if (job->groups) sum_groups(job, t);
     const pq_values *a = job->sides[0], *b = job->sides[1];
     totals->bytes_differ = totals->bytes_differ || a->format != b->format || a->dtype != b->dtype ||
                            memcmp(bytes_at(a, t->at), bytes_at(b, t->at), bytes_of(a, t->count));
@@ -205,7 +241,7 @@ static void count_tile(const scan_job *job, tile *t, size_t index, int worker, p
     _Alignas(64) double differences[MAX_TILE];
     double sums[PQ_SUM_COUNT];
     sum_run(job, t, index, 0, t->count, NULL, differences, sums, totals);
-    if (sums[PQ_MAX_D] == 0) { // one counter, raised over and over, would wait on itself
+    if (sums[PQ_MAX_D] == 0) { // increments of one counter would form a long dependency chain
         histogram[0] += t->count;
         return;
     }
@@ -264,12 +300,12 @@ static void locate_maximum(const scan_job *job, pq_totals *totals) {
 static pq_totals scan(scan_job *job, size_t rows, int threads) {
     const bool pieces = job->columns > PQ_PIECE;
     const bool wide = job->sides[0]->dtype == PQ_FLOAT64 || job->sides[1]->dtype == PQ_FLOAT64;
-    job->kernels = pq_table_for(job->isa, 0, PQ_OP_CONVERT); // whoever converts, sums
+    job->kernels = pq_table_for(job->isa, 0, PQ_OP_CONVERT); // sum_pair lies in the table that has convert
     job->dtype = wide ? PQ_FLOAT64 : PQ_FLOAT32;
-    job->span = pieces ? job->columns : rows * job->columns;
+    job->segment = pieces ? job->columns : rows * job->columns;
     job->step = pieces ? PQ_PIECE : PQ_PIECE / job->columns * job->columns;
-    job->span_tiles = job->span < job->step ? 1 : job->span / job->step;
-    job->tiles = job->span_tiles * (pieces ? rows : 1);
+    job->segment_tiles = job->segment < job->step ? 1 : job->segment / job->step;
+    job->tiles = job->segment_tiles * (pieces ? rows : 1);
     job->tasks = min_size(MAX_TASKS, divide_up(job->tiles, MIN_TASK));
     pq_parallel(run_tasks, job, job->tasks, 1, threads);
     pq_totals all = {0};
@@ -279,8 +315,10 @@ static pq_totals scan(scan_job *job, size_t rows, int threads) {
 }
 
 pq_totals pq_compare(int isa, const pq_values *a, const pq_values *b, size_t rows, size_t columns,
-                     const pq_tolerance *tolerance, double *errors, uint8_t *verdicts, int threads) {
-    scan_job job = {isa, .sides = {a, b}, .columns = columns, .tolerance = tolerance, errors, verdicts};
+                     const pq_tolerance *tolerance, double *errors, uint8_t *verdicts,
+                     const pq_group_sums *groups, int threads) {
+    scan_job job = {isa,      .sides = {a, b}, .columns = columns, .tolerance = tolerance, errors,
+                    verdicts, groups};
     return scan(&job, rows, threads);
 }
 

@@ -52,7 +52,7 @@ INLINE doubles multiply_add(doubles x, doubles y, doubles z) {
 #endif
 }
 
-// In this order each value dies as the next is born, and the sums just fit in 16 registers.
+// This order keeps few temporaries live, so that they and the 11 sums fit in 16 registers.
 INLINE void add_to_sums(doubles *s, doubles a, doubles b, bool judging, double rtol, double *errors) {
     s[PQ_SUM_AA] = multiply_add(a, a, s[PQ_SUM_AA]);
     s[PQ_SUM_BB] = multiply_add(b, b, s[PQ_SUM_BB]);

@@ -62,14 +62,29 @@ def chunks(a: Operand, b: Operand, limit: int = CHUNK) -> Iterator[tuple[Operand
     return ((take(a, index), take(b, index)) for index in cuts(a.shape, limit))
 
 
-def judge(a: Operand, b: Operand, tolerance: Any, totals: Totals, threads: int | None) -> tuple[Array, Array]:
-    """Adds a chunk to `totals`. Returns each row's sum of differences and its pq_verdict."""
+def judge(
+    a: Operand,
+    b: Operand,
+    tolerance: Any,
+    totals: Totals,
+    threads: int | None,
+    group_sums: Array | None = None,
+) -> tuple[Array, Array]:
+    """Adds a chunk to `totals`. Returns each row's sum of differences and its pq_verdict.
+
+    `group_sums`, of shape (3, groups), is filled with each group's sums of a * a, b * b and (a - b)**2.
+    """
     columns = a.shape[-1] if a.shape else 1
     rows, pieces = a.size // columns, max(1, columns // lib.PQ_PIECE)
     errors, verdicts = np.empty(rows * pieces), np.empty(rows * pieces, np.uint8)
     outputs = ffi.from_buffer("double[]", errors), ffi.from_buffer("uint8_t[]", verdicts)
     x, y, count = Source(a), Source(b), thread_count(threads, a.size * SCAN_NS)
-    totals.add(lib.pq_compare(find_isa(None), x.c, y.c, rows, columns, tolerance, *outputs, count), a.size)
+    groups = ffi.NULL
+    if group_sums is not None:
+        planes = [ffi.from_buffer("float[]", plane) for plane in group_sums]
+        groups = ffi.new("pq_group_sums *", (a.size // group_sums.shape[1], *planes))
+    found = lib.pq_compare(find_isa(None), x.c, y.c, rows, columns, tolerance, *outputs, groups, count)
+    totals.add(found, a.size)
     if pieces == 1:
         return errors, verdicts
     with np.errstate(over="ignore"):
