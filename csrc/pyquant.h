@@ -117,4 +117,4 @@ int pq_linear(int isa, const pq_matrix *w, const void *x, pq_dtype dtype, size_t
 
 #include "analysis/analysis.h"
 #include "checks/checks.h"
-#include "feedback/feedback.h"
+#include "gptq/gptq.h"

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from .core import encoding
-from .core.arrays import Array, as_floats, read_floats
-from .core.registry import FormatLike, find_format
-from .core.tensor import QTensor, wrap
+from .core.arrays import Array
+from .core.registry import FormatLike
+from .core.tensor import QTensor
 
 
 def quantize(
@@ -42,14 +40,7 @@ def quantize(
             isa=isa,
             threads=threads,
         )
-    from .core.feedback import quantize_with_feedback
+    from . import gptq
 
-    source, spec = read_floats(x, "x")[0], find_format(format)
-    data = (
-        np.empty(spec.data_shape(source.shape), np.uint8)
-        if out is None
-        else encoding.check_target(out, spec, as_floats(x, "x"))
-    )
-    options = {"method": method, "divisor": divisor, "threshold": threshold}
-    quantize_with_feedback(source, spec, hessian, importance, options, data, isa, threads)
-    return wrap(data, spec, source.shape)
+    rule = {"method": method, "divisor": divisor, "threshold": threshold}
+    return gptq.quantize(x, format, hessian, importance=importance, out=out, isa=isa, threads=threads, **rule)
