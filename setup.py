@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import re
+import shlex
 import subprocess
 import sysconfig
 import tempfile
@@ -183,11 +184,12 @@ class BuildKernels(build_ext):
         *build_ext.user_options,
         ("only-isas=", None, "build only these ISAs (with commas between) and those that they extend"),
         ("only-format=", None, "build vector kernels for this format alone"),
+        ("isa-flags=", None, "more flags for the ISAs' files, and not for the rest"),
     ]
 
     def initialize_options(self) -> None:
         super().initialize_options()
-        self.only_isas = self.only_format = ""
+        self.only_isas = self.only_format = self.isa_flags = ""
 
     def build_extension(self, ext: Extension) -> None:
         self.msvc = self.compiler.compiler_type == "msvc"
@@ -205,13 +207,13 @@ class BuildKernels(build_ext):
             self.common_flags = FLAGS + GCC_FLAGS
 
         folders = target_folders(sysconfig.get_platform())
-        work = [*jobs(self.isa_flags(folders), self.only_format, len(folders) > 1), bindings(ext.name)]
+        work = [*jobs(self.choose_isas(folders), self.only_format, len(folders) > 1), bindings(ext.name)]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             ext.extra_objects = list(pool.map(self.compiled, work))
         self.force = True  # all that is left is to link
         super().build_extension(ext)
 
-    def isa_flags(self, folders: list[str]) -> dict[str, list[str]]:
+    def choose_isas(self, folders: list[str]) -> dict[str, list[str]]:
         """The ISAs to build, each with its flags."""
         names = [name for name, isa in ISAS.items() if isa.folder in folders]
         if self.only_isas:
@@ -226,7 +228,7 @@ class BuildKernels(build_ext):
             flags = universal_flags(name) if len(folders) > 1 else flags
             # Only unknown flags drop an ISA: an error in its source stops the build.
             if self.accepts(flags):
-                isas[name] = flags
+                isas[name] = flags + shlex.split(self.isa_flags)
             else:
                 self.warn(f"this compiler is too old for {name}; building without it")
         return isas

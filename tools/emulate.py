@@ -1,17 +1,17 @@
-"""Builds pyquant for another CPU, checks under qemu which ISA it chooses there, and verifies that ISA.
+"""Builds pyquant for another CPU, checks which ISA it chooses there, and verifies that ISA.
 
-    python tools/emulate.py cortex-a72 haswell                 # or "all"
-    python tools/emulate.py max --format q4_0                  # other options go to `pyquant verify`
+    python tools/emulate.py cortex-a72 haswell avx512             # or "all"
+    python tools/emulate.py max --format q4_0                     # other options go to `pyquant verify`
     python tools/emulate.py neoverse-n1 -- -m pytest tests/core   # any Python command in its place
 
-It needs Debian 12, the packages in docs/other-cpus.md, and cffi and setuptools.
-PYQUANT_CFLAGS reaches the build: -DPQ_ONLY_FORMAT=q4_0 makes it quick.
+qemu runs most targets, which needs Debian 12 and the packages in docs/other-cpus.md. It has no AVX-512 and no
+AVX-VNNI, so those are compiled for AVX2 over SIMDe, which micromamba or conda fetches.
 """
 
 import argparse
+import contextlib
 import fcntl
 import functools
-import hashlib
 import os
 import platform
 import shlex
@@ -19,11 +19,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-PROJECT = Path(__file__).resolve().parents[1]
-SYSROOTS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pyquant", "sysroots")
+from building import NO_INLINING, PROJECT, build, parse_with_command, python_for, run
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pyquant")
+SIMDE = "simde=0.8.2"  # Debian 12's lacks too much
 
 
 class Architecture(NamedTuple):
@@ -47,6 +50,7 @@ class Target(NamedTuple):
     architecture: Architecture
     cpu: str  # qemu's name
     isa: str  # what dispatch must choose
+    over_simde: bool = False  # then qemu is needed only if this CPU has no AVX2
 
 
 TARGETS = {
@@ -55,20 +59,13 @@ TARGETS = {
     "ivy-bridge": Target(X86, "IvyBridge,check=off", "avx"),
     "haswell": Target(X86, "Haswell,check=off", "avx2"),
     "haswell-no-fma": Target(X86, "Haswell,-fma,check=off", "avx"),
+    "avx-vnni": Target(X86, "Haswell,check=off", "avx_vnni", over_simde=True),
+    "avx512": Target(X86, "Haswell,check=off", "avx512", over_simde=True),
     "cortex-a72": Target(ARM, "cortex-a72", "neon"),
     "neoverse-n1": Target(ARM, "neoverse-n1", "neon_dotprod"),
     "max": Target(ARM, "max,pauth-impdef=on", "neon_i8mm"),  # the standard pointer signing is slow to emulate
     "power9": Target(POWER, "power9", "vsx"),
 }
-
-
-def run(*command: object, **variables: str) -> str:
-    """Runs a step of the set-up, whose output matters only if it fails."""
-    words = list(map(str, command))
-    done = subprocess.run(words, cwd=PROJECT, env=os.environ | variables, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{done.stdout}{done.stderr}\nfailed: {shlex.join(words)}")
-    return done.stdout
 
 
 def unpack_debian(architecture: Architecture, root: Path) -> None:
@@ -101,81 +98,113 @@ def unpack_debian(architecture: Architecture, root: Path) -> None:
         loader.symlink_to(inside)
 
 
-def sysroot(architecture: Architecture) -> Path:
-    """A folder with Python and our dependencies for `architecture`, made on first use."""
-    root = SYSROOTS / architecture.name
-    SYSROOTS.mkdir(parents=True, exist_ok=True)
+@contextlib.contextmanager
+def fetching(root: Path, contents: object) -> Iterator[bool]:
+    """Whether `root` has yet to be filled with `contents`. One process at a time is let in."""
+    root.parent.mkdir(parents=True, exist_ok=True)
     with open(root.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         stamp = root / "contents"
-        if not stamp.exists() or stamp.read_text() != repr(architecture):
-            print(f"fetching Python for {architecture.name} into {root}", flush=True)
+        is_needed = not stamp.exists() or stamp.read_text() != repr(contents)
+        if is_needed:
+            print(f"fetching {root}", flush=True)
             shutil.rmtree(root, ignore_errors=True)
+        yield is_needed
+        stamp.write_text(repr(contents))
+
+
+def sysroot(architecture: Architecture) -> Path:
+    """A folder with Python and our dependencies for `architecture`, made on first use."""
+    root = CACHE / "sysroots" / architecture.name
+    with fetching(root, architecture) as is_needed:
+        if is_needed:
             root.mkdir()
             unpack_debian(architecture, root)
             pip = [sys.executable, "-m", "pip", "install", "--only-binary=:all:", "--python-version=3.11"]
             tags = [f"--platform=manylinux{tag}_{architecture.name}" for tag in ("_2_28", "2014")]
             run(*pip, *tags, "--target", root / "site", *architecture.wheels.split())
-            stamp.write_text(repr(architecture))
     return root
 
 
-def build(folder: Path, variables: dict[str, str]) -> None:
-    """Makes `folder`/pyquant: links to the checkout's Python files, beside an up-to-date extension."""
-    package, stamp = folder / "pyquant", folder / "digest"
-    sources = [PROJECT / "setup.py", *sorted(PROJECT.glob("csrc/**/*.[ch]"))]
-    settings = [variables, *map(os.environ.get, ("CC", "CFLAGS", "PYQUANT_CFLAGS"))]
-    digest = hashlib.sha256(repr([settings, *map(Path.read_bytes, sources)]).encode()).hexdigest()
-    if not stamp.exists() or stamp.read_text() != digest:
-        print(f"building in {folder}", flush=True)
-        stamp.unlink(missing_ok=True)
-        places = ["--build-lib", folder, "--build-temp", folder / "objects"]
-        run(sys.executable, "setup.py", "--quiet", "build_ext", *places, **variables)
-        stamp.write_text(digest)
-    for entry in (PROJECT / "pyquant").iterdir():
-        if entry.suffix != ".so" and not os.path.lexists(package / entry.name):
-            (package / entry.name).symlink_to(os.path.relpath(entry, package))
+def simde_headers() -> Path:
+    root = CACHE / "simde"
+    with fetching(root, SIMDE) as is_needed:
+        if is_needed:
+            conda = shutil.which("micromamba") or shutil.which("conda")
+            if not conda:
+                sys.exit(f"{SIMDE} comes from conda-forge: install micromamba or conda")
+            channel = ["--override-channels", "--channel", "conda-forge"]
+            # It is only headers, so one platform's package serves any host.
+            run(
+                conda,
+                "create",
+                "--yes",
+                "--no-deps",
+                "--prefix",
+                root,
+                *channel,
+                SIMDE,
+                CONDA_SUBDIR="linux-64",
+            )
+    return root / "include"
 
 
-@functools.cache
-def emulated_python(architecture: Architecture) -> Path:
-    """A `python` that runs under qemu, as do its subprocesses, and imports pyquant as built for it."""
-    folder = PROJECT / "build" / "emulated" / architecture.name
+def build_over_simde(folder: Path, isa: str, **variables: str) -> None:
+    flags = ["-mavx2", "-mno-avx512f", "-mno-avxvnni", "-Itools/simde", "-isystem", str(simde_headers())]
+    flags += ["-O1", NO_INLINING, "-w"]  # gcc warns of every 64-byte vector that it has no register for
+    variables["LDFLAGS"] = f"{os.environ.get('LDFLAGS', '')} -Wl,--wrap=pq_cpu_features"
+    build(folder, "--only-isas", isa, f"--isa-flags={shlex.join(flags)}", **variables)
+
+
+def cross_compiling(architecture: Architecture) -> dict[str, str]:
+    """The variables that make setup.py build for `architecture`."""
+    if architecture.name == platform.machine():
+        return {}
+    compiler = f"{architecture.triplet}-gcc"
+    if not shutil.which(compiler):
+        debian = f"gcc-{architecture.triplet.replace('_', '-')} libc6-dev-{architecture.debian}-cross"
+        sys.exit(f"{compiler} is missing: apt-get install {debian}")
+    root = sysroot(architecture)
+    headers = f"-I{root}/usr/include/python3.11 -idirafter {root}/usr/include"
+    return {
+        "CC": compiler,
+        "LDSHARED": f"{compiler} -shared",
+        "CFLAGS": f"{os.environ.get('CFLAGS', '')} {headers}",
+        "_PYTHON_HOST_PLATFORM": f"linux-{architecture.name}",
+    }
+
+
+def under_qemu(architecture: Architecture, folder: Path) -> Path:
     qemu = f"qemu-{architecture.name}"
     if not shutil.which(qemu):
         sys.exit(f"{qemu} is missing: apt-get install qemu-user")
-    compiler, root = f"{architecture.triplet}-gcc", sysroot(architecture)
-    if architecture.name == platform.machine():
-        build(folder, {})  # as pip builds it, so that ccache has it already
-    elif shutil.which(compiler):
-        headers = f"-I{root}/usr/include/python3.11 -idirafter {root}/usr/include"
-        variables = {"CC": compiler, "LDSHARED": f"{compiler} -shared"}
-        variables["CFLAGS"] = f"{os.environ.get('CFLAGS', '')} {headers}"
-        build(folder, variables | {"_PYTHON_HOST_PLATFORM": f"linux-{architecture.name}"})
-    else:
-        debian = f"gcc-{architecture.triplet.replace('_', '-')} libc6-dev-{architecture.debian}-cross"
-        sys.exit(f"{compiler} is missing: apt-get install {debian}")
+    root = sysroot(architecture)
+    libraries = f"LD_LIBRARY_PATH={root}/usr/lib/{architecture.triplet}"
+    emulator = shlex.join([f"PYTHONHOME={root}/usr", "PYTHONNOUSERSITE=1", libraries, qemu, "-L", str(root)])
+    as_script = '-0 "$0"'  # which becomes sys.executable, so that subprocesses are emulated too
+    return python_for(
+        folder, emulator, as_script, interpreter=f"{root}/usr/bin/python3.11", path=f"{root}/site"
+    )
 
-    settings = [
-        f"PYTHONHOME={root}/usr",
-        f"PYTHONPATH={folder}:{root}/site",
-        "PYTHONSAFEPATH=1",  # keeps the checkout's own extension out
-        "PYTHONNOUSERSITE=1",
-        f"LD_LIBRARY_PATH={root}/usr/lib/{architecture.triplet}",
-    ]
-    emulator = shlex.join(["env", *settings, qemu, "-L", str(root)])
-    interpreter = shlex.quote(str(root / "usr/bin/python3.11"))
-    script, draft = folder / "python", folder / f"python.{os.getpid()}"
-    draft.write_text(f'#!/bin/sh\nexec {emulator} -0 "$0" {interpreter} "$@"\n')  # -0 sets sys.executable
-    draft.chmod(0o755)
-    return draft.replace(script)  # another run may be using it
+
+@functools.cache
+def emulated_python(architecture: Architecture, simde_isa: str) -> Path:
+    """A `python` that imports pyquant as built for `architecture`, with `simde_isa` over SIMDe if named."""
+    folder = PROJECT / "build" / "emulated" / (simde_isa or architecture.name)
+    print(f"building in {folder}", flush=True)
+    if not simde_isa:
+        build(folder, **cross_compiling(architecture))
+        return under_qemu(architecture, folder)
+    build_over_simde(folder, simde_isa, **cross_compiling(architecture))
+    has_avx2 = {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split())
+    return python_for(folder) if has_avx2 else under_qemu(architecture, folder)
 
 
 def check(name: str, verify_options: list[str], command: list[str]) -> bool:
     target = TARGETS[name]
-    python = emulated_python(target.architecture)
+    python = emulated_python(target.architecture, target.isa if target.over_simde else "")
     variables = {"QEMU_CPU": target.cpu, "PYQUANT_ISA": ""}
-    if target.cpu.startswith("Haswell"):
+    if target.cpu.startswith("Haswell") and "qemu-" in python.read_text():
         variables["NPY_DISABLE_CPU_FEATURES"] = "AVX2"  # NumPy's own AVX2 loops crash under qemu 7.2
     chosen = run(python, "-c", "import pyquant; print(pyquant.isas()[0])", **variables).strip()
     if chosen != target.isa:
@@ -186,17 +215,11 @@ def check(name: str, verify_options: list[str], command: list[str]) -> bool:
     return subprocess.run([python, *command], env=os.environ | variables).returncode == 0
 
 
-def main(words: list[str]) -> int:
-    split = words.index("--") if "--" in words else len(words)
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     names = [*TARGETS, "all"]
     parser.add_argument("targets", nargs="+", choices=names, metavar="TARGET", help=", ".join(names))
-    args, verify_options = parser.parse_known_args(words[:split])
-    command = words[split + 1 :]
-    if command and verify_options:
-        parser.error(
-            f"{shlex.join(verify_options)} is for pyquant verify, which the command after -- replaces"
-        )
+    args, verify_options, command = parse_with_command(parser)
     targets = TARGETS if "all" in args.targets else args.targets
     failed = [name for name in targets if not check(name, verify_options, command)]
     print(f"failed: {', '.join(failed)}" if failed else f"passed: {', '.join(targets)}")
@@ -204,4 +227,4 @@ def main(words: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -8,29 +8,22 @@ The build goes in build/partial, so the checkout's own extension stays whole, an
 """
 
 import argparse
-import os
 import subprocess
 import sys
 
-from building import PROJECT, build, importing, split_command
+from building import PROJECT, build, parse_with_command, python_for
 
 
-def main(words: list[str]) -> int:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("isa")
     parser.add_argument("format")
-    words, command = split_command(words)
-    args, options = parser.parse_known_args(words)
-    if command and options:
-        parser.error(f"{options[0]} is for pyquant verify, which the command after -- replaces")
+    args, options, command = parse_with_command(parser)
     folder = PROJECT / "build" / "partial" / f"{args.isa}-{args.format}"
     build(folder, "--only-isas", args.isa, "--only-format", args.format)
     verify = ["-m", "pyquant", "verify", "--isa", args.isa, "--require", args.isa, "--format", args.format]
-    # Python 3.10 ignores PYTHONSAFEPATH, and would find the checkout's package if it were run there.
-    cwd = folder if sys.version_info < (3, 11) else None
-    command = command or [*verify, *options]
-    return subprocess.call([sys.executable, *command], env=os.environ | importing(folder), cwd=cwd)
+    return subprocess.call([python_for(folder), *(command or verify), *options])
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
