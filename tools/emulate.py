@@ -151,7 +151,8 @@ def simde_headers() -> Path:
 
 def build_over_simde(folder: Path, isa: str, **variables: str) -> None:
     flags = ["-mavx2", "-mno-avx512f", "-mno-avxvnni", "-Itools/simde", "-isystem", str(simde_headers())]
-    flags += ["-O1", NO_INLINING, "-w"]  # gcc warns of every 64-byte vector that it has no register for
+    # SIMDe lets signed lanes overflow, and gcc warns of each vector that it has no register for.
+    flags += ["-O1", NO_INLINING, "-fwrapv", "-w", "-Wno-psabi"]
     variables["LDFLAGS"] = f"{os.environ.get('LDFLAGS', '')} -Wl,--wrap=pq_cpu_features"
     build(folder, "--only-isas", isa, f"--isa-flags={shlex.join(flags)}", **variables)
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from .._native import lib
 from ..core.arrays import Array
 from ..core.registry import SCALAR
-from .memory import Buffers, Place
+from .memory import Buffers, Placement
 from .model import FLOAT_TYPES
 
 C_TYPES = {name: getattr(lib, f"PQ_{name.upper()}") for name in FLOAT_TYPES}
@@ -27,7 +27,7 @@ class Case:
     def reference(self) -> Array:
         if self.part_of_reference is not None:
             return self.part_of_reference
-        return self.call(SCALAR, Buffers(Place.END), 1)
+        return self.call(SCALAR, Buffers(Placement.END), 1)
 
 
 Cases = Iterator[Case]

@@ -25,6 +25,8 @@ _SERVE = (
     f"import pickle, sys; sys.path = pickle.load(sys.stdin.buffer); import {__name__} as c; c._serve_stdin()"
 )
 
+_STARTING = threading.Lock()  # or one child could inherit another's pipe, and hold it open
+
 Job = Callable[[], Iterator[Any]]
 
 
@@ -55,9 +57,8 @@ def _spawn(job: Job) -> tuple[int, IO[bytes], Callable[[], int]]:
 def _fork(job: Job) -> tuple[int, IO[bytes], Callable[[], int]]:
     reading, writing = os.pipe()
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", DeprecationWarning
-        )  # of other threads, whose locks the job never takes
+        # Python warns of other threads, but the job never takes their locks.
+        warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid == 0:
         try:
@@ -85,18 +86,20 @@ def _cause(status: int) -> str:
     return _WINDOWS_FAULTS.get(status, f"exit status {status}; see standard error")
 
 
-def in_child(job: Job) -> Iterator[Any]:
-    """Yields what `job()` yields. Raises Crash if its process dies or hangs."""
-    pid, pipe, wait = _start(job)
+def in_child(job: Job, cancelled: threading.Event) -> Iterator[Any]:
+    """Yields what `job()` yields. Raises Crash if its process dies or hangs, or once `cancelled` is set."""
+    with _STARTING:
+        pid, pipe, wait = _start(job)
     heard, ended, hung = time.monotonic(), threading.Event(), threading.Event()
 
     def stop() -> None:
         os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
     def watch() -> None:
-        while not ended.wait(SILENCE_LIMIT / 10):
+        while not ended.wait(0.1):
             if time.monotonic() - heard > SILENCE_LIMIT:
                 hung.set()
+            if hung.is_set() or cancelled.is_set():
                 return stop()
 
     threading.Thread(target=watch, daemon=True).start()

@@ -63,7 +63,7 @@ def _known_answers(spec: Format) -> Cases:
 
 def quantize(rng: Generator, spec: Format) -> Cases:
     yield from _known_answers(spec)
-    pool = inputs.weights(rng, spec, _THREADED // spec.block_size)
+    pool = inputs.weights(rng, spec, _THREADED // spec.block_size + int(rng.integers(48)))
     float_types = itertools.cycle(C_TYPES)
 
     def draw(rows: int, blocks: int) -> Array:
@@ -82,6 +82,8 @@ def quantize(rng: Generator, spec: Format) -> Cases:
             yield case(rules[0], weighed, draw(count, 1))
             if weighed and count * spec.block_size < 1300:  # only importance ties a block to its row
                 yield case(rules[0], weighed, draw(1 + count % 2, count))
+        # Blocks go a vector's worth at a time, so a long row can end anywhere in such a batch.
+        yield case(rules[0], weighed, draw(1, 2048 // spec.block_size + int(rng.integers(1, 17))))
         for rule in rules:
             if rule is not rules[0]:
                 yield case(rule, weighed, draw(67, 3), "float32")
@@ -109,12 +111,12 @@ def _dequantize(spec: Format, data: Bytes, float_type: str) -> Case:
 
 
 def dequantize(rng: Generator, spec: Format) -> Cases:
+    lengths = [columns // spec.block_size for columns in inputs.long_lengths(rng, spec.block_size)]
     for float_type in C_TYPES:
-        yield _dequantize(
-            spec, inputs.wild_blocks(rng, spec, 1, _THREADED // spec.block_size + 1), float_type
-        )
-    for blocks in TAILS:
-        yield _dequantize(spec, inputs.wild_blocks(rng, spec, 1, blocks), "float32")
+        blocks = _THREADED // spec.block_size + rng.choice(lengths)
+        yield _dequantize(spec, inputs.random_blocks(rng, spec, 1, blocks), float_type)
+    for blocks in (*TAILS, *lengths):
+        yield _dequantize(spec, inputs.random_blocks(rng, spec, 1, blocks), "float32")
     yield _dequantize(spec, inputs.extreme_blocks(rng, spec, 3), "float32")
     for fill in (0x00, 0x80, 0xFC, 0xFF):  # scales too
         yield _dequantize(spec, np.full((1, 3 * spec.block_bytes), fill, np.uint8), "float32")
@@ -136,7 +138,7 @@ def convert(rng: Generator, _: Any) -> Cases:
         patterns = inputs.float_patterns(rng, source_type)
         for target_type in C_TYPES:
             yield _convert(patterns, source_type, target_type)
-            for count in TAILS:
+            for count in (*TAILS, *inputs.long_lengths(rng, 1, 32)):
                 yield _convert(rng.choice(patterns, count), source_type, target_type)
 
 
@@ -169,5 +171,6 @@ def _pack(spec: Format, data: Bytes) -> Case:
 
 def pack(rng: Generator, spec: Format) -> Cases:
     shapes = [(rows, 1 + rows % 3) for rows in TAILS] + [(16, n) for n in range(1, 10)] + [(80, 5)]
+    shapes += [(17, columns // spec.block_size) for columns in inputs.long_lengths(rng, spec.block_size)]
     for rows, blocks in shapes:
-        yield _pack(spec, inputs.wild_blocks(rng, spec, rows, blocks))
+        yield _pack(spec, inputs.random_blocks(rng, spec, rows, blocks))

@@ -53,6 +53,12 @@ def weights(rng: Generator, spec: Format, blocks: int) -> Array:
     return rng.permutation(values)[:blocks]
 
 
+def long_lengths(rng: Generator, unit: int, period: int = 512) -> list[int]:
+    """Lengths of a few thousand, in whole `unit`s, that leave each possible tail after steps of `period`."""
+    tails = rng.permutation(np.arange(0, period, unit))
+    return [int(tail + period * rng.integers(2048 // period + 1, 6144 // period)) for tail in tails]
+
+
 def importance(rng: Generator, columns: int) -> Floats:
     values = rng.lognormal(0, rng.choice([0, 0.5, 3]), columns) * 10 ** rng.uniform(-4, 4)
     return (values * (rng.random(columns) > 0.05)).astype(np.float32)
@@ -63,14 +69,14 @@ def activations(rng: Generator, tokens: int, columns: int) -> Array:
     return rng.permutation(_kinds_of_values(rng, -(-tokens // 16), columns))[:tokens]
 
 
-def wild_blocks(rng: Generator, spec: Format, rows: int, blocks: int) -> Bytes:
-    """Arbitrary bytes: some scales are subnormal, infinite or NaN."""
+def random_blocks(rng: Generator, spec: Format, rows: int, blocks: int) -> Bytes:
+    """Random bytes: some scales are subnormal, infinite or NaN."""
     return rng.integers(0, 256, (rows, blocks * spec.block_bytes), np.uint8)
 
 
-def tame_blocks(rng: Generator, spec: Format, rows: int, blocks: int, fill: int | None = None) -> Bytes:
+def finite_blocks(rng: Generator, spec: Format, rows: int, blocks: int, fill: int | None = None) -> Bytes:
     """Arbitrary codes, or bytes of `fill`, under scales that are alike along a row, so that all count."""
-    data = wild_blocks(rng, spec, rows, blocks)
+    data = random_blocks(rng, spec, rows, blocks)
     if fill is not None:
         data[:] = fill
     fields = data.view(block_dtype(spec.name))
@@ -86,7 +92,7 @@ def tame_blocks(rng: Generator, spec: Format, rows: int, blocks: int, fill: int 
 
 def extreme_blocks(rng: Generator, spec: Format, blocks: int) -> Bytes:
     """Rows whose codes are all at one end, where a narrow sum would saturate."""
-    return np.concatenate([tame_blocks(rng, spec, 1, blocks, fill) for fill in _EXTREME_BYTES])
+    return np.concatenate([finite_blocks(rng, spec, 1, blocks, fill) for fill in _EXTREME_BYTES])
 
 
 def float_patterns(rng: Generator, float_type: str) -> Array:

@@ -34,6 +34,14 @@ class Kernel(NamedTuple):
         return str(ALL_ISAS[index])
 
 
+def scalar_only_formats(isa: str) -> list[str]:
+    """The formats for which a runnable `isa` has no vector kernel at all, as in a partial build."""
+    operations = [operation for operation in OPERATIONS if operation not in ON_FLOATS]
+    return [
+        f for f in FORMATS if all(Kernel(f, operation).owner(isa) == "scalar" for operation in operations)
+    ]
+
+
 def choose(names: Names, choices: Iterable[str], what: str) -> list[str]:
     """Those of `choices` that are named, in their own order; all of them for None."""
     known = list(choices)

@@ -47,18 +47,31 @@ def _dot(format: str, call: Arguments, expected: float, actual: float) -> str | 
     return bound.judge(np.array([[expected]]), np.array([[actual]]))
 
 
+def _sum_of_linear_terms(x_sizes: Array, w: QTensor, bias: Array | None) -> Array:
+    step = _SLAB // w.shape[1] + 1
+    total = np.hstack([sum_of_terms(x_sizes, term_sizes(w[r : r + step])) for r in range(0, len(w), step)])
+    return total if bias is None else total + np.abs(bias)
+
+
 def _linear(call: Arguments, expected: Array, actual: Array) -> str | None:
     w, floats = packing.unpack(call["w"]), call.get("activations") == "float32"
     if not w.size or not actual.size:
         return same_floats(None, expected, actual)
-    columns = w.shape[-1]
-    w = wrap(w.data.reshape(w.size // columns, -1), w._spec, (w.size // columns, columns))
-    x = _float32(call["x"]).reshape(-1, columns)
-    sizes = np.abs(x if floats else model.round_activations(x, call.get("activation_scale")))
-    step = _SLAB // columns + 1
-    total = np.hstack([sum_of_terms(sizes, term_sizes(w[r : r + step])) for r in range(0, len(w), step)])
-    if call.get("bias") is not None:
-        total += np.abs(_float32(call["bias"]))
+    x, columns = _float32(call["x"]), w.shape[-1]
+    bias = None if call.get("bias") is None else _float32(call["bias"])
+    ids = None if call.get("experts") is None else np.asarray(call["experts"])
+    if ids is not None:  # a row of x for each expert that is used
+        x = np.broadcast_to(x if x.ndim > ids.ndim else x[..., None, :], (*ids.shape, columns))
+    x = x.reshape(-1, columns)
+    sizes = np.abs(x if floats else model.quantize_activations(x, call.get("activation_scale")))
+    if ids is None:
+        rows = w.size // columns
+        total = _sum_of_linear_terms(sizes, wrap(w.data.reshape(rows, -1), w._spec, (rows, columns)), bias)
+    else:
+        total = np.empty((ids.size, w.shape[1]))
+        for expert in np.unique(ids).tolist():
+            used = ids.ravel() == expert
+            total[used] = _sum_of_linear_terms(sizes[used], w[expert], None if bias is None else bias[expert])
     return Bound.of(total, columns, floats).judge(expected.reshape(total.shape), actual.reshape(total.shape))
 
 
@@ -72,7 +85,8 @@ _JUDGES: dict[str, Judge] = {
 _JUDGES |= {name: functools.partial(_dot, name.removeprefix("vec_dot_")) for name in dot.__all__}
 
 
-def _check(function: Callable[..., Any], args: tuple[Any, ...], options: Arguments) -> Any:
+def checked_call(function: Callable[..., Any], args: tuple[Any, ...], options: Arguments) -> Any:
+    """The function's result, if the scalar reference agrees with it."""
     isa = find_isa(options.get("isa"))
     if isa == SCALAR:
         return function(*args, **options)
@@ -99,4 +113,4 @@ def _check(function: Callable[..., Any], args: tuple[Any, ...], options: Argumen
 
 
 def check_every_call() -> None:
-    set_checker(_check)
+    set_checker(checked_call)

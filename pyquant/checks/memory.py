@@ -15,10 +15,10 @@ _ROOM = 4 << 20
 _MARGIN = 256  # bytes beside an output that must stay as they were
 
 
-class Place(Enum):
+class Placement(Enum):
     END = "each buffer ending at a guard page"
     START = "each buffer starting at a guard page"
-    ASKEW = "misaligned buffers"
+    MISALIGNED = "misaligned buffers"
 
 
 class StrayWrite(Exception):
@@ -29,7 +29,8 @@ class StrayWrite(Exception):
 def _slot(number: int) -> tuple[Bytes, Any]:
     """The room between two guard pages, as an array and as a pointer."""
     page = mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, _ROOM + 2 * page), np.uint8)
+    mapping = mmap.mmap(-1, _ROOM + 2 * page, access=mmap.ACCESS_COPY)  # forks must not share it
+    memory = np.frombuffer(mapping, np.uint8)
     start = address(memory) + page
     if not (lib.pq_forbid_pages(start - page, page) and lib.pq_forbid_pages(start + _ROOM, page)):
         raise OSError("the system refused to set guard pages")
@@ -39,18 +40,18 @@ def _slot(number: int) -> tuple[Bytes, Any]:
 class Buffers:
     """The arguments of one call. All instances share their memory, so a new one spoils the last."""
 
-    def __init__(self, place: Place) -> None:
-        self._place, self._used = place, 0
+    def __init__(self, placement: Placement) -> None:
+        self._placement, self._used = placement, 0
         # 0xff makes an unwritten float a NaN. A kernel that writes 0xff by mistake shows against the other.
-        self._filler = b"\xff" if place is Place.END else b"\x5a"
+        self._filler = b"\xff" if placement is Placement.END else b"\x5a"
 
     def _take(self, size: int, alignment: int) -> tuple[Bytes, int, Any]:
         room, start = _slot(self._used)
         self._used += 1
-        if self._place is Place.ASKEW:
+        if self._placement is Placement.MISALIGNED:
             at = _MARGIN + alignment * (2 * self._used - 1)
         else:
-            at = _ROOM - size if self._place is Place.END else 0
+            at = _ROOM - size if self._placement is Placement.END else 0
         return room, at, start + at
 
     def put(self, array: Array, alignment: int = 1) -> Any:

@@ -120,19 +120,19 @@ def narrow(x: Array, float_type: str) -> Array:
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-def round_activations(x: Floats, static_scale: float | None) -> Floats:
+def quantize_activations(x: Floats, static_scale: float | None) -> Floats:
     """What the int8 codes of rows of activations stand for."""
     tokens, columns = x.shape
-    slices = np.pad(x, ((0, 0), (0, -columns % 32))).reshape(tokens, -1, 32)
-    largest = np.maximum(np.abs(slices).max(axis=2, keepdims=True), np.float32(2.0**-119))
+    groups = np.pad(x, ((0, 0), (0, -columns % 32))).reshape(tokens, -1, 32)
+    largest = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(2.0**-119))
     if static_scale:
         multiplier = np.full_like(largest, static_scale)
         scale = 1 / multiplier
     else:
         multiplier, scale = 127 / largest, largest / 127
     scale[~np.isfinite(largest)] = np.nan
-    rounded: Floats = scale * np.rint(slices * multiplier).clip(-127, 127)
-    return rounded.reshape(tokens, -1)[:, :columns]
+    quantized: Floats = scale * np.rint(groups * multiplier).clip(-127, 127)
+    return quantized.reshape(tokens, -1)[:, :columns]
 
 
 def product(x: Array, w: Array) -> Array:

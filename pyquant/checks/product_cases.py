@@ -18,10 +18,10 @@ from .codec_cases import matrix, packed
 from .judge import Bound, sum_of_terms, term_sizes
 from .memory import Buffers
 
-_LONG_DOT = 75 << 10  # columns
+_DOT_PIECE = 65536  # columns; longer dots are summed in pieces
 # Kernels have up to 16 rows a panel, and up to 4 panels and 12 tokens a tile. They change to another tile by
 # 32 tokens, or on some CPUs by 64, and work on up to 2048 columns and 1024 tokens at a time.
-_ROWS, _TOKENS, _MANY, _CHUNK, _ROUND = 127, 48, 69, 2048, 1024
+_ROWS, _TOKENS, _MANY, _K_BLOCK, _M_BLOCK = 127, 48, 69, 2048, 1024
 
 _MakeBlocks = Callable[[Generator, Format, int, int], Bytes]
 
@@ -53,16 +53,18 @@ def _dot(spec: Format, a: Bytes, other: Format | None, b: Array, kind: str) -> C
 def _dots(rng: Generator, spec: Format, other: Format | None) -> Cases:
     unit = max(spec.block_size, other.block_size if other else 0)
 
-    def row(format: Format | None, columns: int, make: _MakeBlocks = inputs.tame_blocks) -> Array:
+    def row(format: Format | None, columns: int, make: _MakeBlocks = inputs.finite_blocks) -> Array:
         if format is None:
             return rng.standard_normal((1, columns), np.float32)
         return make(rng, format, 1, columns // format.block_size)
 
-    for columns in (*(unit * count for count in TAILS), 4096 + unit):
+    for columns in (unit * count for count in TAILS):
         yield _dot(spec, row(spec, columns), other, row(other, columns), "arbitrary codes")
-    a, b = row(spec, _LONG_DOT), row(other, _LONG_DOT)
-    # The bound is wide here. With terms of one sign, a lost stretch still shows.
-    yield _dot(spec, a, other, b if other else np.copysign(b, model.decode(spec.name, a)), "a long row")
+    lengths = inputs.long_lengths(rng, unit)
+    for columns in (*lengths, _DOT_PIECE + lengths[0]):
+        a, b = row(spec, columns), row(other, columns)
+        # The bound is wide here. With terms of one sign, a few lost columns still show.
+        yield _dot(spec, a, other, b if other else np.copysign(b, model.decode(spec.name, a)), "a long row")
 
     lefts = inputs.extreme_blocks(rng, spec, 9 * unit // spec.block_size)
     rights: Array = inputs.activations(rng, 2, 9 * unit).astype(np.float32)
@@ -72,7 +74,7 @@ def _dots(rng: Generator, spec: Format, other: Format | None) -> Cases:
         yield _dot(spec, a[None], other, b[None], "extreme codes")
 
     for columns in range(unit, 9 * unit, unit):
-        a, b = (row(format, columns, inputs.wild_blocks) for format in (spec, other))
+        a, b = (row(format, columns, inputs.random_blocks) for format in (spec, other))
         yield _dot(spec, a, other, b, "arbitrary bytes")
         if other is None:
             b = row(None, columns)
@@ -100,20 +102,20 @@ class _Product:
     w: Bytes
     x: Array
     float_type: str
-    rounding: int
+    mode: int  # a pq_activations
     static_scale: float
     bias: Floats | None
 
     @cached_property
     def _activations(self) -> Floats:
         x = model.widen(self.x)
-        return x if self.rounding == lib.PQ_KEEP_FLOAT else model.round_activations(x, self.static_scale)
+        return x if self.mode == lib.PQ_KEEP_FLOAT else model.quantize_activations(x, self.static_scale)
 
     @cached_property
     def _bound(self) -> Bound:
         total = sum_of_terms(np.abs(self._activations), _sizes(self.spec, self.w))
         total += 0 if self.bias is None else np.abs(self.bias)
-        return Bound.of(total, self.x.shape[1], self.rounding == lib.PQ_KEEP_FLOAT)
+        return Bound.of(total, self.x.shape[1], self.mode == lib.PQ_KEEP_FLOAT)
 
     def _by_numpy(self) -> Array:
         y = model.product(self._activations, model.decode(self.spec.name, self.w))
@@ -125,15 +127,18 @@ class _Product:
         def call(isa: int, buffers: Buffers, threads: int) -> Array:
             w = packed(spec, data, isa, buffers, threads) if pack else matrix(spec, buffers.put(data), data)
             bias = ffi.NULL if self.bias is None else buffers.put(self.bias[:rows])
-            given = buffers.put(x), C_TYPES[self.float_type], tokens, self.rounding, self.static_scale
+            given = buffers.put(x), C_TYPES[self.float_type], tokens, self.mode, self.static_scale
             if not lib.pq_linear(isa, w, *given, bias, buffers.output(tokens * rows, np.float32), threads):
-                raise MemoryError("no memory for the rounded activations")
+                raise MemoryError("no memory for the quantized activations")
             return buffers.result().reshape(tokens, rows)
 
         label = f"{tokens} {self.float_type} tokens by {rows} x {x.shape[1]}"
         label += (", packed" if pack else "") + ("" if self.bias is None else ", bias")
         label += f", static scale {self.static_scale:g}" if self.static_scale else ""
         return Case(label, call, Bound(self._bound.allowed[:tokens, :rows]).judge)
+
+    def unpacked_case(self) -> Cases:
+        yield self._case(len(self.w), len(self.x), False)
 
     def cases(self, *parts: tuple[int, int]) -> Cases:
         """The whole, and then each (rows, tokens) of `parts`, in both layouts, from one reference."""
@@ -152,15 +157,15 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     float_types, biased = itertools.cycle(C_TYPES), itertools.cycle([True, False, True])
 
     def product(w: Bytes, x: Array, static_scale: float = 0) -> _Product:
-        rounding = lib.PQ_INT8_STATIC if static_scale else lib.PQ_INT8_PER_BLOCK
+        mode = lib.PQ_INT8_STATIC if static_scale else lib.PQ_INT8_PER_BLOCK
         float_type = next(float_types)
         bias = rng.normal(0, 1e-3, len(w)).astype(np.float32) if next(biased) else None
         x = model.narrow(x, float_type)
-        return _Product(spec, w, x, float_type, rounding if int8 else lib.PQ_KEEP_FLOAT, static_scale, bias)
+        return _Product(spec, w, x, float_type, mode if int8 else lib.PQ_KEEP_FLOAT, static_scale, bias)
 
     def sized(rows: int, tokens: int, blocks: int, static_scale: float = 0) -> _Product:
         x = inputs.activations(rng, tokens, blocks * spec.block_size)
-        return product(inputs.tame_blocks(rng, spec, rows, blocks), x, static_scale)
+        return product(inputs.finite_blocks(rng, spec, rows, blocks), x, static_scale)
 
     # 127 rows are whole tiles, the most panels left over, and the most rows left over, at any width.
     few = 3 if spec.block_size < 64 else 1
@@ -173,12 +178,15 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     for blocks in range(10, 560 // spec.block_size + 1):
         yield from sized(3, 1, blocks).cases()
     yield from sized(209, 4, few).cases((209, 1), (192, 2), (144, 3))
-    chunk = _CHUNK // spec.block_size
-    yield from sized(33, _MANY if int8 and not spec.has_sub_scales else 34, chunk + few).cases(
+    lengths = [columns // spec.block_size for columns in inputs.long_lengths(rng, spec.block_size)]
+    for blocks in lengths:
+        yield from sized(2, 1, blocks).unpacked_case()
+    past_k_block = _K_BLOCK // spec.block_size + int(rng.integers(1, 512 // spec.block_size + 1))
+    yield from sized(33, _MANY if int8 and not spec.has_sub_scales else 34, past_k_block).cases(
         (33, 1), (33, 2), (32, 7), (17, 13)
     )
-    yield from sized(65, 2, 2 * chunk).cases((65, 1))
-    yield from sized(2, _ROUND + 9, 1).cases()
+    yield from sized(65, 2, lengths[0]).cases((65, 1))
+    yield from sized(2, _M_BLOCK + 9, 1).cases()
 
     columns = 3 * spec.block_size
     level = np.ones((_MANY, columns)) * rng.choice([-1, 1], (_MANY, 1)) * 2048
@@ -188,9 +196,9 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     for most_tokens in (2, 8, 2 * _TOKENS):
         rows, tokens, blocks = rng.integers(1, (70, most_tokens + 1, 1024 // spec.block_size))
         x = inputs.activations(rng, tokens, blocks * spec.block_size)
-        yield from product(inputs.wild_blocks(rng, spec, rows, blocks), x).cases()
+        yield from product(inputs.random_blocks(rng, spec, rows, blocks), x).cases()
     # Rows whose scales are NaN must not spoil their neighbours.
-    w = inputs.tame_blocks(rng, spec, 4, 512 // spec.block_size + 1)
+    w = inputs.finite_blocks(rng, spec, 4, 512 // spec.block_size + 1)
     w[1::2] = 0xFF
     yield from product(w, inputs.activations(rng, 1, 512 + spec.block_size)).cases()
     scales = [16.0, 10 ** rng.uniform(-1, 3)] if int8 else []
@@ -199,7 +207,7 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     for static_scale in [0, *scales[:1]]:
         x = rng.standard_normal((6, columns))
         x[[0, 2, 5], rng.integers(columns, size=3)] = np.nan, np.inf, -np.inf
-        yield from product(inputs.tame_blocks(rng, spec, 17, 3), x, static_scale).cases((17, 1))
+        yield from product(inputs.finite_blocks(rng, spec, 17, 3), x, static_scale).cases((17, 1))
 
 
 def linear(rng: Generator, spec: Format) -> Cases:

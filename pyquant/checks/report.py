@@ -45,7 +45,7 @@ def _cell(results: list[Result]) -> str:
 
 
 @dataclass(repr=False)
-class Report:
+class Verification:
     """One result for each kernel on each ISA. It is true if `ok`."""
 
     results: list[Result]
@@ -60,10 +60,24 @@ class Report:
 
     @property
     def missing(self) -> dict[str, str]:
-        """The required ISAs that ran no kernel of their own, and why."""
-        ran = {result.isa for result in self.results if result.owner == result.isa}
-        fallback = "no kernel of its own was among those checked"
-        return {isa: UNAVAILABLE.get(isa, fallback) for isa in self.required if isa not in ran}
+        """The required ISAs that did not run, and why."""
+        return {isa: why for isa in self.required if (why := self._why_missing(isa))}
+
+    def _why_missing(self, isa: str) -> str | None:
+        if isa in UNAVAILABLE:
+            return UNAVAILABLE[isa]
+        owners: dict[str, set[str | None]] = {}
+        for result in self.results:
+            if result.isa == isa:
+                owners.setdefault(result.kernel.format, set()).add(result.owner)
+        if len(owners) > 1:  # every build has these, so they say nothing of the formats
+            owners.pop(ANY_FORMAT, None)
+        lacking = [format for format, names in owners.items() if names == {"scalar"} and format != ANY_FORMAT]
+        if lacking and isa != "scalar":
+            return f"this build leaves {', '.join(lacking)} to the scalar reference"
+        if not any(isa in names for names in owners.values()):
+            return "no kernel of its own was among those checked"
+        return None
 
     @property
     def ok(self) -> bool:

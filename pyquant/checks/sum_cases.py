@@ -9,6 +9,7 @@ from numpy.random import Generator
 
 from .._native import ffi, lib
 from ..core.arrays import Array
+from . import inputs
 from .case import C_TYPES, TAILS, Case, Cases, against
 from .judge import same_floats
 from .memory import Buffers
@@ -53,7 +54,9 @@ def _errors(a: Array, b: Array) -> Case:
 
 
 def sum_pair(rng: Generator, _: Any) -> Cases:
-    for count, dtype in itertools.product([*TAILS, 4099], (np.float32, np.float64)):
+    for count, dtype in itertools.product(
+        [*TAILS, *inputs.long_lengths(rng, 1, 32)], (np.float32, np.float64)
+    ):
         a = rng.standard_t(3, count)
         b = a + rng.normal(0, 10 ** rng.uniform(-4, 0), count)
         for case in (_sums, _errors):

@@ -10,7 +10,7 @@ from ..core.registry import FORMATS
 from ..version import __version__
 from .kernels import Formats, Kernel, Names, choose
 from .loops import BATCH, SIZES, Bench, Variant, Work
-from .report import PASSED, Report
+from .report import PASSED, Verification
 from .verifier import verify
 
 ROUNDS = 7
@@ -50,7 +50,7 @@ class Timing(NamedTuple):
 class Timings(NamedTuple):
     timings: list[Timing]
     limits: dict[str, dict[str, float]]  # bytes read and written per ns at each size; products per ns by ISA
-    verification: Report
+    verification: Verification
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -2,9 +2,11 @@
 
 import itertools
 import operator
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,12 +14,13 @@ import numpy as np
 from numpy.random import default_rng
 
 from ..core.registry import ALL_ISAS, FORMATS, UNAVAILABLE
+from ..core.threads import default_threads
 from . import codec_cases, product_cases, sum_cases
 from .case import Case, Cases
 from .child import Crash, in_child
 from .kernels import Formats, Kernel, Names, choose, choose_kernels
-from .memory import Buffers, Place, StrayWrite
-from .report import FAILED, INHERITED, NOT_RUNNABLE, PASSED, Failure, Report, Result
+from .memory import Buffers, Placement, StrayWrite
+from .report import FAILED, INHERITED, NOT_RUNNABLE, PASSED, Failure, Result, Verification
 
 _CASES: dict[str, Callable[[np.random.Generator, Any], Cases]] = {
     "quantize": codec_cases.quantize,
@@ -33,27 +36,34 @@ _CASES: dict[str, Callable[[np.random.Generator, Any], Cases]] = {
 }
 _THREADS = 3
 # Every case ends at a guard page. Cases take turns in twos and fours, so these cycles have odd lengths.
-_PLACES = ([Place.END, Place.START], [Place.END], [Place.END, Place.ASKEW], [Place.END], [Place.END])
+_PLACEMENTS = (
+    [Placement.END, Placement.START],
+    [Placement.END],
+    [Placement.END, Placement.MISALIGNED],
+    [Placement.END],
+    [Placement.END],
+)
 _QUICK_STRIDE = 7
+_MOST_CHILDREN = 8
 
 Failures = dict[tuple[Kernel, str], Failure]
 
 
 class Step(NamedTuple):
-    """What the child is about to do, so that a crash can be laid at the right door; or what it found."""
+    """What the child is about to do, so that a crash is blamed on the right kernel; or what it found."""
 
-    round: int
+    round: int  # an index into the pairs of kernel and seed
     isa: str
     case: str
     problem: str | None = None
 
 
-def _try(case: Case, isa: int, place: Place) -> str | None:
+def _try(case: Case, isa: int, placement: Placement) -> str | None:
     try:
-        result = case.call(isa, Buffers(place), 1)
+        result = case.call(isa, Buffers(placement), 1)
         problem = case.judge(case.reference, result)
-        if not problem and case.threaded and place is Place.END:
-            shared = case.call(isa, Buffers(place), _THREADS)
+        if not problem and case.threaded and placement is Placement.END:
+            shared = case.call(isa, Buffers(placement), _THREADS)
             if not np.array_equal(shared, result, equal_nan=True):
                 return (
                     f"{_THREADS} threads and 1 disagree: {case.judge(result, shared) or 'in the last bits'}"
@@ -74,12 +84,12 @@ def _check_round(number: int, kernel: Kernel, seed: int, stride: int, isas: list
         if "scalar" in isas and case.audit and (problem := case.audit(reference)):
             isas.remove("scalar")
             yield Step(number, "scalar", case.label, problem)
-        places = list(Place) if case.threaded else _PLACES[index % len(_PLACES)]
+        placements = list(Placement) if case.threaded else _PLACEMENTS[index % len(_PLACEMENTS)]
         for isa in [isa for isa in isas if isa != "scalar"]:
-            for place in places:
-                step = Step(number, isa, f"{case.label}, {place.value}")
+            for placement in placements:
+                step = Step(number, isa, f"{case.label}, {placement.value}")
                 yield step
-                if problem := _try(case, ALL_ISAS.index(isa), place):
+                if problem := _try(case, ALL_ISAS.index(isa), placement):
                     isas.remove(isa)
                     yield step._replace(problem=problem)
                     break
@@ -96,7 +106,11 @@ def _check(
 
 
 def _find_failures(
-    pending: dict[Kernel, list[str]], seeds: range, stride: int, progress: Callable[[int, int], None]
+    pending: dict[Kernel, list[str]],
+    seeds: range,
+    stride: int,
+    begin_round: Callable[[], None],
+    cancelled: threading.Event,
 ) -> Failures:
     """The first failure of each kernel on each of its ISAs. After a crash a new child takes the round up."""
     rounds = [(kernel, seed) for seed in seeds for kernel in pending]
@@ -108,12 +122,13 @@ def _find_failures(
         pending[kernel].remove(isa)
         failures[kernel, isa] = Failure(step.case, problem, seed)
 
-    while step.round < len(rounds):
-        steps = in_child(partial(_check, rounds, step.round, stride, pending))
+    while step.round < len(rounds) and not cancelled.is_set():
+        steps = in_child(partial(_check, rounds, step.round, stride, pending), cancelled)
         try:
             for step in steps:
                 if step.round != shown:
-                    progress(shown := step.round, len(rounds))
+                    shown = step.round
+                    begin_round()
                 if step.problem:
                     fail(step.isa, step.problem)
             break
@@ -127,6 +142,27 @@ def _find_failures(
     return failures
 
 
+def _find_failures_in_parallel(
+    pending: dict[Kernel, list[str]], seeds: range, stride: int, progress: Callable[[int, int], None]
+) -> Failures:
+    """Deals the kernels out to a child for each CPU. A thread attends to each child."""
+    work = [(kernel, isas) for kernel, isas in pending.items() if isas]
+    children = max(min(default_threads(), _MOST_CHILDREN, len(work)), 1)
+    begun, cancelled = itertools.count(), threading.Event()
+
+    def attend(child: int) -> Failures:
+        def begin_round() -> None:
+            progress(next(begun), len(work) * len(seeds))
+
+        return _find_failures(dict(work[child::children]), seeds, stride, begin_round, cancelled)
+
+    with ThreadPoolExecutor(children) as pool:
+        try:
+            return dict(pair for found in pool.map(attend, range(children)) for pair in found.items())
+        finally:
+            cancelled.set()  # so that Ctrl-C does not wait for the children
+
+
 def verify(
     *,
     isas: Names = None,
@@ -137,12 +173,12 @@ def verify(
     quick: bool = False,
     require: Names = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Report:
+) -> Verification:
     """Checks the kernels against the scalar reference, and that against NumPy and known answers.
 
     `isas`, `formats` and `operations` narrow the run. It is made `repeat` times, with seeds from `seed` up.
     `quick` takes a seventh of each kernel's cases. The report is not `ok` if a kernel failed, or if an ISA in
-    `require` ran no kernel of its own.
+    `require` ran no kernel of its own or left a format wholly to the reference.
     """
     names, kernels = choose(isas, ALL_ISAS, "ISA"), choose_kernels(formats, operations)
     required = choose(require, ALL_ISAS, "ISA") if require else []
@@ -155,7 +191,8 @@ def verify(
     # An inherited kernel is run only if its owner's run is not going to.
     covered, started = {*runnable, "scalar"}, time.perf_counter()
     pending = {k: [isa for isa in runnable if k.owner(isa) not in covered - {isa}] for k in kernels}
-    failures = _find_failures(pending, range(seed, seed + repeat), _QUICK_STRIDE if quick else 1, progress)
+    stride = _QUICK_STRIDE if quick else 1
+    failures = _find_failures_in_parallel(pending, range(seed, seed + repeat), stride, progress)
 
     def result(kernel: Kernel, isa: str) -> Result:
         if isa in UNAVAILABLE:
@@ -166,4 +203,4 @@ def verify(
         )
 
     results = [result(kernel, isa) for kernel in kernels for isa in names]
-    return Report(results, required, seed, repeat, time.perf_counter() - started)
+    return Verification(results, required, seed, repeat, time.perf_counter() - started)

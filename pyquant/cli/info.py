@@ -3,6 +3,7 @@
 import argparse
 import platform
 
+from ..checks.kernels import scalar_only_formats
 from ..core.methods import methods
 from ..core.registry import FORMATS, UNAVAILABLE, isas
 from ..core.threads import default_threads
@@ -16,6 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     runnable, threads = isas(), default_threads()
+    vector_isas = [isa for isa in runnable if isa != "scalar"]
+    lacking = [set(scalar_only_formats(isa)) for isa in vector_isas]
+    left_out = [name for name in FORMATS if lacking and all(name in names for names in lacking)]
     formats = {
         name: {
             "block_size": spec.block_size,
@@ -28,14 +32,15 @@ def run(args: argparse.Namespace) -> int:
     }
     if args.json:
         build = {"version": __version__, "machine": platform.machine(), "threads": threads}
-        print_json(
-            {**build, "isa": runnable[0], "isas": runnable, "unavailable": UNAVAILABLE, "formats": formats}
-        )
+        paths = {"isa": runnable[0], "isas": runnable, "unavailable": UNAVAILABLE}
+        print_json({**build, **paths, "partial": bool(left_out), "left_out": left_out, "formats": formats})
         return 0
     print(f"pyquant {__version__} on {platform.machine()}, up to {threads} threads")
     print(f"ISAs: {runnable[0]} (default)", *runnable[1:], sep=", ")
     for reason in dict.fromkeys(UNAVAILABLE.values()):
         print(f"Not {', '.join(name for name, why in UNAVAILABLE.items() if why == reason)}: {reason}")
+    if left_out:
+        print(f"This build is partial: it has no vector kernels for {', '.join(left_out)}")
     print()
     rows = [
         (name, ", ".join(f["methods"]), f["block_size"], f["block_bytes"], f"{f['bits_per_weight']:g}")  # type: ignore[arg-type]

@@ -15,6 +15,9 @@ for name in pyquant.formats():
     pyquant.linear(x=[np.nan] * 256, w=q, activations="float32")
     pyquant.vec_dot(q[0], b), pyquant.vec_dot(q[0], q[1]), pyquant.vec_dot(q[:1], list(x[0]))
 pyquant.vec_dot_q4_1(w[0].data.tobytes(), b.data), pyquant.vec_dot_q4_1(b"", b"")
+experts, ids = pyquant.quantize(x.reshape(4, 5, 256), "q4_k"), np.array([[0, 3], [3, 1], [2, 2]])
+pyquant.linear(x[:3], experts, x[:4, :5], experts=ids)
+pyquant.linear(x[:6].reshape(3, 2, 256), experts, experts=ids, activations="float32")
 out = np.zeros(x.shape, np.float16)
 assert pyquant.dequantize(w, out=out) is out and out.any()
 pyquant.quantize(x, "q4_1", out=w), pyquant.quantize(x, "q4_1", out=w.data)
@@ -28,6 +31,8 @@ except ValueError:
 # The reference is shown other bytes than the fast path, which is as good as a wrong kernel.
 BAD_CALLS = """
 import functools
+from pyquant.checks.live import checked_call
+from pyquant.core.checking import set_checker
 def spoiling(function):
     @functools.wraps(function)
     def call(*args, **options):
@@ -36,9 +41,7 @@ def spoiling(function):
             w.data[0, 5] ^= 0xF
         return function(*args, **options)
     return call
-for twin in (pyquant.quantize, pyquant.dequantize, pyquant.linear, pyquant.vec_dot_q4_1, pyquant.pack):
-    (cell,) = [c for c in twin.__closure__ if c.cell_contents is twin.__wrapped__]
-    cell.cell_contents = spoiling(twin.__wrapped__)
+set_checker(lambda function, args, options: checked_call(spoiling(function), args, options))
 calls = ["pyquant.quantize(x, 'q4_0')", "np.asarray(w)", "w @ x[1]", "x[1:] @ w.T"]
 for call in [*calls, "pyquant.vec_dot_q4_1(w[0], b)", "pyquant.pack(w)"]:
     try:

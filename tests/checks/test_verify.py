@@ -1,9 +1,11 @@
 """The verifier passes good kernels, and says exactly what is wrong with bad ones."""
 
+import itertools
 import json
 import os
 import shlex
 import signal
+import threading
 import time
 from xml.etree import ElementTree
 
@@ -12,9 +14,10 @@ import numpy as np
 import pytest
 
 import pyquant
-from pyquant._native import ffi
+from pyquant._native import ffi, lib
 from pyquant.checks import child, codec_cases, inputs, model
 from pyquant.checks.judge import Bound, sum_of_terms
+from pyquant.checks.kernels import ANY_FORMAT, OPERATIONS, Kernel
 from pyquant.cli import main
 from pyquant.core.registry import ALL_ISAS, FORMATS, UNAVAILABLE
 
@@ -26,14 +29,17 @@ def failures(report):
 def test_every_kernel_passes():
     report = pyquant.verify(quick=True, seed=5)
     assert report.ok, report
-    assert len(report.results) == len(ALL_ISAS) * (8 * len(FORMATS) + 2)
+    checked = {(r.isa, *r.kernel) for r in report.results}
+    assert len(checked) == len(report.results)
+    for isa, format, operation in itertools.product(ALL_ISAS, FORMATS, OPERATIONS):
+        assert checked & {(isa, format, operation), (isa, ANY_FORMAT, operation)}
     assert {r.isa for r in report.results if r.status == "not runnable"} == set(UNAVAILABLE)
     assert {r.status for r in report.results if r.isa == "scalar"} == {"passed"}
 
 
 @pytest.mark.parametrize("name", [n for n in FORMATS if n.upper() in gguf.GGMLQuantizationType.__members__])
 def test_the_numpy_decoding_agrees_with_the_gguf_package(name):
-    data = inputs.tame_blocks(np.random.default_rng(0), FORMATS[name], 5, 3)
+    data = inputs.finite_blocks(np.random.default_rng(0), FORMATS[name], 5, 3)
     expected = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[name.upper()])
     np.testing.assert_array_equal(model.decode(name, data), expected)
 
@@ -104,6 +110,33 @@ def test_the_run_goes_on_after_a_crash(best, sabotage):
     assert not found
 
 
+@pytest.mark.parametrize("tail", range(0, 512, 32))
+def test_a_dot_that_drops_one_tail_of_long_rows_is_caught(best, sabotage, tail):
+    def stop_early(result, a, b):
+        if a.columns > 2048 and a.columns % 512 == tail:
+            a.columns -= 32
+            return lib.pq_dot_float(ALL_ISAS.index(best), a, b)
+        return result
+
+    sabotage(best, "pq_dot_float", stop_early)
+    assert not pyquant.verify(isas=best, formats="q4_0", operations="dot_float", seed=tail).ok
+
+
+def test_long_rows_vary_with_the_seed():
+    first, second = (inputs.long_lengths(np.random.default_rng(seed), 32) for seed in (0, 1))
+    assert set(first) != set(second)
+
+
+def test_ctrl_c_does_not_wait_for_the_children(best, sabotage):
+    sabotage(best, "pq_dot_float", lambda *_: time.sleep(600))
+    main_thread = threading.main_thread().ident
+    with pytest.raises(KeyboardInterrupt):
+        pyquant.verify(
+            operations="dot_float",
+            progress=lambda done, total: done or signal.pthread_kill(main_thread, signal.SIGINT),
+        )
+
+
 def test_a_hang_is_a_failure(best, sabotage, monkeypatch):
     monkeypatch.setattr(child, "SILENCE_LIMIT", 1)
     sabotage(best, "pq_dot_float", lambda *_: time.sleep(600))
@@ -159,6 +192,19 @@ def test_require_fails_on_an_isa_that_did_not_run(best, capsys):
     assert main(["verify", *few, "--require", absent]) == 1
     assert f"{absent} is required, but did not run" in capsys.readouterr().out
     assert main(["verify", *few, "--require", best, "--isa", "scalar"]) == 1
+
+
+def test_a_partial_build_shows(best, monkeypatch, capsys):
+    assert main(["info", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["partial"] is False
+    owner = Kernel.owner
+    monkeypatch.setattr(Kernel, "owner", lambda k, isa: "scalar" if k.format == "q4_k" else owner(k, isa))
+    for formats in ("q4_k", "q4_0,q4_k"):
+        options = ["--isa", best, "--format", formats, "--op", "dot_q8_0,convert", "--quick"]
+        assert main(["verify", *options, "--require", best]) == 1
+        assert "this build leaves q4_k to the scalar reference" in capsys.readouterr().out
+    assert main(["info"]) == 0
+    assert "This build is partial: it has no vector kernels for q4_k\n" in capsys.readouterr().out
 
 
 def test_the_reports_agree(best, sabotage, tmp_path, capsys):
