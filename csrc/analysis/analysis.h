@@ -61,3 +61,7 @@ pq_totals pq_compare(int isa, const pq_values *a, const pq_values *b, size_t row
 // Adds each d to one of `threads` histograms. Leaves out the sums that only pq_compare needs.
 pq_totals pq_count_errors(int isa, const pq_values *a, const pq_values *b, size_t count, uint64_t *histograms,
                           int threads);
+
+// Adds each column's values, magnitudes and squares to sums[3][columns], and counts the magnitudes by their
+// top 16 bits in counts[32768]. Returns the largest magnitude, or a NaN if there is one.
+float pq_observe(const float *x, size_t rows, size_t columns, double *sums, uint32_t *counts);

@@ -1,10 +1,11 @@
 """Statistics of a layer's inputs, and the static int8 scale and the importance that follow from them."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._native import ffi, lib
 from ..core.arrays import FLOAT32, Array, Floats, as_floats
 from ..core.decoding import convert
 
@@ -22,6 +23,32 @@ def check_deviations(deviations: float) -> float:
     return deviations
 
 
+class Batch(NamedTuple):
+    """What one batch adds to the statistics. Any thread can measure it, and layers can share it."""
+
+    rows: int
+    statistics: tuple[float, ...]
+    square_sums: Array
+    counts: Array
+
+
+def measure_batch(batch: Any) -> Batch:
+    x = np.require(convert(as_floats(batch, "batch"), FLOAT32), requirements="CA")
+    if not x.ndim or not x.size:
+        raise ValueError(f"a batch needs at least one row of values, not shape {x.shape}")
+    if x.size >> 32:
+        raise ValueError(f"a batch must have fewer than 2**32 values, not {x.size:,}; give it in parts")
+    rows, columns = x.size // x.shape[-1], x.shape[-1]
+    sums, counts = np.zeros((3, columns)), np.zeros(_BINS, np.uint32)
+    outputs = ffi.from_buffer("double[]", sums), ffi.from_buffer("uint32_t[]", counts)
+    largest = lib.pq_observe(ffi.from_buffer("float[]", x), rows, columns, *outputs)
+    if not math.isfinite(largest):
+        raise ValueError("the batch holds a NaN or an infinity")
+    mean, mean_abs, power = (sums.sum(axis=1) / x.size).tolist()
+    std, std_abs = (math.sqrt(max(power - each**2, 0)) for each in (mean, mean_abs))
+    return Batch(rows, (largest, mean, std, mean_abs, std_abs), sums[2], counts)
+
+
 class ActivationStats:
     """Collects what one layer is given. Call `update` with each batch, of shape (..., columns)."""
 
@@ -32,24 +59,16 @@ class ActivationStats:
         self._counts = np.zeros(_BINS, np.int64)
 
     def update(self, batch: Any) -> None:
-        x = convert(as_floats(batch, "batch"), FLOAT32)
-        if not x.ndim or not x.size:
-            raise ValueError(f"a batch needs at least one row of values, not shape {x.shape}")
-        x = x.reshape(-1, x.shape[-1])
-        if self.rows and x.shape[1] != len(self.square_sums):
-            raise ValueError(f"this batch has {x.shape[1]} columns; earlier ones had {len(self.square_sums)}")
-        magnitudes = np.abs(x)
-        largest = float(magnitudes.max())
-        if not math.isfinite(largest):
-            raise ValueError("the batch holds a NaN or an infinity")
-        squares = np.einsum("ij,ij->j", x, x, dtype=np.float64)
-        power = squares.sum() / x.size
-        means = x.mean(dtype=np.float64), magnitudes.mean(dtype=np.float64)
-        std, std_abs = (math.sqrt(max(power - mean**2, 0)) for mean in means)
-        self._batches.append((largest, means[0], std, means[1], std_abs))
-        self._counts += np.bincount(magnitudes.view(np.int32).ravel() >> _DROPPED_BITS, minlength=_BINS)
-        self.square_sums = squares + (self.square_sums if self.rows else 0)
-        self.rows += len(x)
+        self.add(measure_batch(batch))
+
+    def add(self, batch: Batch) -> None:
+        columns = len(batch.square_sums)
+        if self.rows and columns != len(self.square_sums):
+            raise ValueError(f"this batch has {columns} columns; earlier ones had {len(self.square_sums)}")
+        self._batches.append(batch.statistics)
+        self._counts += batch.counts
+        self.square_sums = batch.square_sums + (self.square_sums if self.rows else 0)
+        self.rows += batch.rows
 
     def _require_batches(self) -> None:
         if not self.rows:
