@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -252,9 +253,14 @@ def build_time(case: Case, allowed: float) -> Contest:
     @functools.cache  # once is enough
     def build() -> float:
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, "setup.py", "-q", "build_ext", "-b", folder, "-t", folder]
+            # In a copy, since a build in the checkout would reuse the objects of the last.
+            for name in ("csrc", "pyquant"):
+                shutil.copytree(ROOT / name, os.path.join(folder, name))
+            for name in ("setup.py", "pyproject.toml", "README.md"):
+                shutil.copy(ROOT / name, folder)
+            command = [sys.executable, "setup.py", "-q", "build_ext"]
             environment = {**os.environ, "CCACHE_DISABLE": "1"}
-            run = partial(subprocess.run, command, cwd=ROOT, env=environment, check=True)
+            run = partial(subprocess.run, command, cwd=folder, env=environment, check=True)
             return timeit.timeit(run, number=1)
 
     return Contest(build, {"allowed": lambda: allowed}, "s", self_timed=True)

@@ -14,13 +14,14 @@ from threadpoolctl import threadpool_limits
 
 import pyquant
 from pyquant import QTensor
+from pyquant.checks.clock import race
 from pyquant.cli.output import comma_list, print_table, progress
 from pyquant.core.arrays import Array, float_dtype
 from pyquant.core.registry import FORMATS
 
 from . import ggml
 from .contests import floats, importance_for, weights
-from .machine import Run, race
+from .machine import Run
 from .results import digits
 
 # None of these shapes was tuned for. A column count of 0 means one block, or 32.

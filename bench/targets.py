@@ -10,6 +10,7 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 import pyquant
+from pyquant.checks.clock import race
 from pyquant.cli.output import comma_list
 from pyquant.core.registry import FORMATS
 
@@ -45,7 +46,7 @@ def measure(contest: Contest, rounds: int) -> Result:
     if contest.self_timed:
         seconds = {name: statistics.median(run() for _ in range(rounds)) for name, run in runs.items()}
     else:
-        seconds = machine.race(runs, rounds)
+        seconds = race(runs, rounds)
     peers, limits = ({name: seconds[name] for name in group} for group in (contest.peers, contest.limits))
     return Result(contest.unit, contest.work, seconds["pyquant"], peers, limits)
 

@@ -8,28 +8,19 @@ It needs gcc or clang, and a CPU with AVX2 or NEON.
 """
 
 import argparse
-import contextlib
 import json
-import os
 import platform
 import re
-import runpy
-import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from cffi import FFI
+from building import NO_INLINING, PROJECT, run
 
-PROJECT = Path(__file__).resolve().parents[1]
-SETUP = runpy.run_path(str(PROJECT / "setup.py"))
 ISA = "avx2" if platform.machine() == "x86_64" else "neon"
-# Unoptimised, with no copy of the shared loops for each format, an ISA compiles in under a second.
-QUICK_BUILD = ["-O0", "-Dalways_inline=unused", "-w"]
 
 
 class Fault(NamedTuple):
@@ -74,6 +65,10 @@ FAULTS = [
     Fault("tail dropped from a dot", "dot_q8_0 q4_0", "vector/dot.h",
           "at < columns; at += STEP_COLUMNS, a += step_bytes(f), b",
           "at + STEP_COLUMNS <= columns; at += STEP_COLUMNS, a += step_bytes(f), b"),
+    Fault("one tail dropped from a long dot", "dot_q8_0 q4_0", "vector/dot.h",
+          "at < columns; at += STEP_COLUMNS, a += step_bytes(f), b",
+          "at < columns && !(at > 2048 && columns - at == 96); at += STEP_COLUMNS, a += step_bytes(f), b",
+          quick=True),
     Fault("tail of one dropped from convert", "convert q4_0", "vector/convert.h",
           "if (count)", "if (count > 1)"),
     Fault("tail dropped from a comparison", "sum_pair q4_0", "analysis/sums.h",
@@ -131,35 +126,18 @@ FAULTS = [
 
 
 class Copy:
-    """The package and its C in a scratch folder, with one vector ISA."""
+    """The package and its C in a scratch folder, built with one vector ISA and no optimiser."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         for name in ("csrc", "pyquant"):
             shutil.copytree(PROJECT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
-        ffi = FFI()
-        ffi.cdef(SETUP["declarations"](PROJECT / "csrc/pyquant.h"))
-        ffi.set_source("pyquant._native", '#include "pyquant.h"')
-        with contextlib.redirect_stdout(None):
-            ffi.emit_c_code(str(folder / "_native.c"))
-        self.flags = dict(SETUP["sources"]({ISA: SETUP["ISAS"][ISA].flags.split()}))
-        self.vector_source = next(iter(self.flags))
-        self.flags[Path("_native.c")] = [f"-I{sysconfig.get_path('include')}", "-fvisibility=default"]
-        self.sound = {source: self.compile(source, "sound") for source in self.flags}
+        for name in ("setup.py", "pyproject.toml", "README.md"):
+            shutil.copy(PROJECT / name, folder)
 
-    def cc(self, *words: object) -> None:
-        command = [*shlex.split(os.environ.get("CC", "cc")), *SETUP["FLAGS"], *map(str, words)]
-        subprocess.run(command, cwd=self.folder, check=True)
-
-    def compile(self, source: Path, tag: str) -> Path:
-        target = source.with_suffix(f".{tag}.o")
-        self.cc(*self.flags[source], *QUICK_BUILD, "-fPIC", "-Icsrc", "-c", source, "-o", target)
-        return target
-
-    def failures(self, touched: list[Path], operation: str, format: str) -> list[dict[str, str]]:
-        objects = self.sound | {source: self.compile(source, "faulty") for source in touched}
-        loose = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-        self.cc("-shared", *loose, *objects.values(), "-pthread", "-lm", "-o", "pyquant/_native.abi3.so")
+    def failures(self, operation: str, format: str) -> list[dict[str, str]]:
+        build = ["setup.py", "--quiet", "build_ext", "--inplace", "--only-isas", ISA]
+        run(sys.executable, *build, cwd=self.folder, PYQUANT_CFLAGS=f"-O0 -w {NO_INLINING}")
         options = ["--json", "--op", operation, "--format", format, "--require", ISA]
         command = [sys.executable, "-m", "pyquant", "verify", *options]
         report = json.loads(subprocess.run(command, cwd=self.folder, stdout=subprocess.PIPE).stdout)
@@ -169,13 +147,13 @@ class Copy:
 
     def catch(self, fault: Fault) -> str | None:
         """What the verifier says of the fault, if it notices."""
-        path, in_reference = Path("csrc", fault.file), fault.name.startswith("reference")
-        touched = [path] if path.suffix == ".c" else [*self.flags] if in_reference else [self.vector_source]
-        original = (self.folder / path).read_text()
-        (self.folder / path).write_text(fault.planted(original))
-        failures = self.failures(touched, *fault.kernel.split())
-        (self.folder / path).write_text(original)
-        return next((f["problem"] for f in failures if f["isa"] == ("scalar" if in_reference else ISA)), None)
+        path = self.folder / "csrc" / fault.file
+        original = path.read_text()
+        path.write_text(fault.planted(original))
+        failures = self.failures(*fault.kernel.split())
+        path.write_text(original)
+        culprit = "scalar" if fault.name.startswith("reference") else ISA
+        return next((failure["problem"] for failure in failures if failure["isa"] == culprit), None)
 
 
 def main() -> int:
@@ -192,12 +170,11 @@ def main() -> int:
     ]
     if not faults:
         parser.error("no fault has such a name")
-    os.chdir(PROJECT)
     caught = 0
     with tempfile.TemporaryDirectory() as scratch:
         copy = Copy(Path(scratch))
         for kernel in {fault.kernel for fault in faults}:  # so that a failure is the fault's doing
-            if failures := copy.failures([], *kernel.split()):
+            if failures := copy.failures(*kernel.split()):
                 sys.exit(f"with no fault planted, {failures[0]['message']}")
         for fault in faults:
             problem = copy.catch(fault)

@@ -26,7 +26,7 @@ jobs:
       - run: pip install ".[plot]"
       - run: pyquant bench --json --plot kernels.png > kernels.json
         shell: bash
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: bench-${{ matrix.os }}
           path: kernels.*

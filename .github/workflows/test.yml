@@ -29,6 +29,7 @@ jobs:
         include:
           - { os: ubuntu-24.04, python: "3.10", require: "avx,avx2" }
           - { os: ubuntu-24.04, python: "3.15", require: "avx,avx2" }
+          - { os: ubuntu-24.04, python: "3.14t", require: "avx,avx2" }
           - { os: ubuntu-24.04-arm, python: "3.13", require: "neon,neon_dotprod,neon_i8mm" }
           - { os: macos-15, python: "3.13", require: "neon,neon_dotprod" }
           - { os: macos-15-intel, python: "3.13", require: "avx,avx2" }
@@ -62,6 +63,19 @@ jobs:
       - uses: actions/checkout@v5
       - run: git config --global --add safe.directory '*'
       - run: .ci/run ${{ matrix.steps }}
+
+  # Runners have AVX-512 and AVX-VNNI only by chance. SIMDe comes through the runner's own conda.
+  simde:
+    name: AVX-512 and AVX-VNNI over SIMDe
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: pip install "setuptools>=77" cffi numpy rich
+      - run: PATH=$PATH:$CONDA/bin python tools/emulate.py avx512 avx-vnni
 
   workflows:
     runs-on: ubuntu-24.04

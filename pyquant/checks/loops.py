@@ -1,9 +1,6 @@
-"""The C loops that time a kernel or one of the machine's limits, and the memory that they run over."""
+"""The C loops that `pyquant bench` times, and the memory that they run over."""
 
 import itertools
-import math
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,6 +11,8 @@ from .._native import ffi, lib
 from ..core.arrays import FLOAT32, UINT8, address, empty
 from ..core.methods import Rule
 from ..core.registry import ALL_ISAS, FORMATS
+from . import probes
+from .clock import Loop
 from .kernels import ON_FLOATS, OPERATIONS, Kernel
 
 
@@ -26,40 +25,12 @@ class Size(NamedTuple):
 SIZES = {"l1": Size(20 << 10, 1024), "l2": Size(192 << 10, 4096), "memory": Size(300 << 20, 4096, False)}
 BATCH = 64  # tokens
 
-_SAMPLE = 0.001  # seconds, at least
-_CALL = 0.002  # seconds, at most: slow kernels get fewer rows
+# Samples are short, so that most fit between a busy machine's switches of task.
+_SAMPLE = 0.0001  # seconds
+_CALL_NS = 500_000  # slow kernels get fewer rows
 _LARGEST_MATRIX = 8 << 20  # bytes
 _PANEL = 16  # rows, which every ISA's panels divide
-
-
-class Loop:
-    """Something that C repeats, and the seconds that one repeat has taken in each sample."""
-
-    def __init__(self, repeat: Callable[[int], object], warm_up: bool) -> None:
-        self._repeat, self._warm_up, self._calls = repeat, warm_up, 1
-        self.samples: list[float] = []
-
-    def time(self, calls: int) -> float:
-        start = time.perf_counter()
-        self._repeat(calls)
-        return time.perf_counter() - start
-
-    def sample(self) -> None:
-        if self._warm_up:
-            self._repeat(self._calls // 3 + 1)
-        while (seconds := self.time(self._calls)) < _SAMPLE / 2:
-            self._calls = math.ceil(self._calls * _SAMPLE / max(seconds, 1e-6))
-        self.samples.append(seconds / self._calls)
-
-    @property
-    def seconds(self) -> float:
-        return statistics.median(self.samples)
-
-    @property
-    def spread(self) -> float:
-        """The distance between the quartiles, over the median."""
-        low, middle, high = statistics.quantiles(self.samples, method="inclusive")
-        return (high - low) / middle
+_PAGE, _SPARE_PAGES = 4096, 2048  # room for a cached loop to move about in
 
 
 class Variant(NamedTuple):
@@ -73,6 +44,7 @@ class Work(NamedTuple):
     """A kernel's loop, and what one call does."""
 
     loop: Loop
+    move: Callable[[], None]  # to other addresses, since some pairs of buffers collide in the caches
     weights: int
     read: int  # bytes
     written: int
@@ -87,11 +59,18 @@ class Probe(NamedTuple):
     amount: float  # bytes or products a call
 
 
+def _rough_ns_per_weight(variant: Variant, isa: str) -> float:
+    """A guess and not a measurement, so that two runs time matrices of the same shape."""
+    if variant.rule:
+        return variant.rule.cost * (10 if isa == "scalar" else 1)
+    return variant.tokens * (2 if isa == "scalar" else 0.003)
+
+
 class Bench:
     """Buffers that all the loops share. Each is made on first use."""
 
     def __init__(self, largest: Size) -> None:
-        self._bytes = max(largest.bytes, BATCH * 4 * largest.columns)
+        self._bytes = max(largest.bytes, BATCH * 4 * largest.columns) + _PAGE * _SPARE_PAGES
         self._rng = np.random.default_rng(0)
 
     @cached_property
@@ -115,20 +94,28 @@ class Bench:
         out.fill(0)
         return address(out)
 
+    def _somewhere_in(self, buffer: Any) -> Any:
+        """A place at the same offset from a page as all the others, wherever the buffer begins."""
+        to_page = -int(ffi.cast("uintptr_t", buffer)) % _PAGE
+        return buffer + to_page + _PAGE * int(self._rng.integers(_SPARE_PAGES - 1))
+
+    def yardstick(self) -> Loop:
+        """The C library's memset in L1, whose speed follows the core's clock and no change to a kernel."""
+        return Loop(probes.writer(self._somewhere_in(self._out), 4 * _PAGE), _SAMPLE / 4)
+
     def probes(self, sizes: list[str], isas: list[str]) -> Iterator[Probe]:
         for name in sizes:
-            size = SIZES[name]
-            for streams in (1, 4, 8):
-                read = partial(lib.pq_repeat_read, self._blocks, size.bytes, streams)
-                yield Probe(name, "read", Loop(read, size.cached), size.bytes)
-            write = partial(lib.pq_repeat_write, self._out, size.bytes)
-            yield Probe(name, "write", Loop(write, size.cached), size.bytes)
+            size = SIZES[name].bytes
+            for read in probes.readers(self._blocks, size).values():
+                yield Probe(name, "read", Loop(read, _SAMPLE), size)
+            yield Probe(name, "write", Loop(probes.writer(self._out, size), _SAMPLE), size)
         for isa, kind in itertools.product(isas, ("int8", "float32")):
-            multiply = partial(lib.pq_repeat_multiply, ALL_ISAS.index(isa), kind == "float32")
-            if products := multiply(1):
-                yield Probe(isa, kind, Loop(multiply, True), products)
+            multiply, products = probes.multiplier(isa, kind == "float32")
+            if products:
+                yield Probe(isa, kind, Loop(multiply, _SAMPLE), products)
 
     def work(self, kernel: Kernel, variant: Variant, isa: str, size: Size) -> Work:
+        """`variant` must outlive the result, which points to its rule."""
         operation, columns, isa_id = kernel.operation, size.columns, ALL_ISAS.index(isa)
         row = FORMATS[kernel.format].data_shape((columns,))[0] if kernel.format in FORMATS else 0
         floats_in = operation in ("quantize", *ON_FLOATS)
@@ -136,26 +123,28 @@ class Bench:
         results = {"quantize": row, "dequantize": 4 * columns, "pack": row, "convert": 2 * columns}
         written = results.get(operation, 0)  # a product's few results stay in one place
 
+        unit = _PANEL if operation in ("linear", "linear_float", "pack") else 1
+        affordable = int(_CALL_NS / _rough_ns_per_weight(variant, isa) / columns)
+        rows = max(min(min(size.bytes, _LARGEST_MATRIX) // (read + written), affordable) // unit, 1) * unit
+        if operation.startswith("dot") or operation == "sum_pair":
+            rows = 1
+
         ring = ffi.new("pq_ring *", {"isa": isa_id, "op": OPERATIONS[operation], "tokens": variant.tokens})
         lanes = lib.pq_pack_lanes(isa_id) if variant.packed else 0
-        ring.first = (self._floats if floats_in else self._blocks, 0, columns, kernel.format_id, lanes)
+        ring.first = (ffi.NULL, rows, columns, kernel.format_id, lanes)
         ring.rule = variant.rule.c if variant.rule else ffi.NULL
-        ring.x = self._blocks if operation in ("dot_q8_0", "dot_self") else self._floats
-        ring.out = self._out
+        ring.in_step, ring.out_step = rows * read, rows * written
+        ring.length = max(size.bytes // (rows * (read + written)), 1)
 
-        def cut(rows: int) -> Work:
-            ring.first.rows, ring.in_step, ring.out_step = rows, rows * read, rows * written
-            ring.length = max(size.bytes // (rows * (read + written)), 1)
+        def move() -> None:
+            ring.first.data = self._somewhere_in(self._floats if floats_in else self._blocks)
+            ring.x = self._somewhere_in(
+                self._blocks if operation in ("dot_q8_0", "dot_self") else self._floats
+            )
+            ring.out = self._somewhere_in(self._out)
             # Loops start far apart, so that none finds in the cache what the one before has read.
             ring.next = int(self._rng.integers(ring.length))
-            loop = Loop(partial(lib.pq_repeat_kernel, ring), size.cached)
-            return Work(loop, rows * columns, rows * read, rows * written)
 
-        if operation.startswith("dot") or operation == "sum_pair":
-            return cut(1)
-        unit = _PANEL if operation in ("linear", "linear_float", "pack") else 1
-        most = max(min(size.bytes, _LARGEST_MATRIX) // (read + written) // unit, 1) * unit
-        rows = unit
-        while rows < most and min(cut(rows).loop.time(1) for _ in range(2)) < _CALL / 2:
-            rows = min(4 * rows, most)
-        return cut(rows)
+        move()
+        loop = Loop(partial(lib.pq_repeat_kernel, ring), _SAMPLE)
+        return Work(loop, move, rows * columns, rows * read, rows * written)

@@ -2,19 +2,21 @@
 
 import itertools
 import platform
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..core.methods import find_rule
 from ..core.registry import FORMATS
 from ..version import __version__
+from .clock import Loop, spread
 from .kernels import Formats, Kernel, Names, choose
 from .loops import BATCH, SIZES, Bench, Variant, Work
 from .report import PASSED, Verification
 from .verifier import verify
 
-ROUNDS = 7
-LEAST_NOISE = 0.05  # what separate runs differ by, however steady each was
+ROUNDS = 9
+_SAMPLES = 4  # in each round, of which the best counts
 
 _FLOAT_BLOCK = 32  # values that count as a block where there is no format
 _MULTIPLIES = {"dot_q8_0": "int8", "dot_float": "float32", "linear": "int8", "linear_float": "float32"}
@@ -40,16 +42,11 @@ class Timing(NamedTuple):
     def key(self) -> tuple[Any, ...]:
         return self[:5]
 
-    def against(self, earlier: "Timing | None") -> "Timing":
-        if earlier is None:
-            return self
-        ratio, noise = self.ns_per_block / earlier.ns_per_block, LEAST_NOISE + self.spread + earlier.spread
-        return self._replace(change=ratio - 1, beyond_noise=max(ratio, 1 / ratio) > 1 + noise)
-
 
 class Timings(NamedTuple):
     timings: list[Timing]
     limits: dict[str, dict[str, float]]  # bytes read and written per ns at each size; products per ns by ISA
+    yardstick_ns: float  # of a fixed loop, so that runs at different clock speeds can be compared
     verification: Verification
 
     def to_dict(self) -> dict[str, Any]:
@@ -57,6 +54,7 @@ class Timings(NamedTuple):
             "version": __version__,
             "machine": platform.machine(),
             "limits": self.limits,
+            "yardstick_ns": self.yardstick_ns,
             "failures": self.verification.problems,
             "timings": [timing._asdict() for timing in self.timings],
         }
@@ -73,6 +71,17 @@ def _variants(kernel: Kernel, size: str, method: str | None) -> Iterator[Variant
             yield Variant(f"batch {BATCH}", tokens=BATCH, packed=True)
     else:
         yield Variant()
+
+
+class _Samples(NamedTuple):
+    """A loop's seconds per call in each round, and the yardstick's at the same moments."""
+
+    own: list[float]
+    yardstick: list[float]
+
+    def at(self, yardstick: float) -> list[float]:
+        """The loop's times, had the core's clock been steady."""
+        return [seconds * yardstick / then for seconds, then in zip(self.own, self.yardstick, strict=True)]
 
 
 def time_kernels(
@@ -102,18 +111,30 @@ def time_kernels(
         for variant in _variants(kernel, size, method)
     }
     probes = list(bench.probes(size_names, list(dict.fromkeys(itertools.chain(*passed.values())))))
-    loops = [work.loop for group in works.values() for work in group.values()] + [p.loop for p in probes]
-    # Each round samples everything once, so that the spread takes in the machine's drift as well.
-    for done, loop in enumerate(loops * ROUNDS):
-        loop.sample()
-        progress(done, len(loops) * ROUNDS)
+    every_work = [work for group in works.values() for work in group.values()]
+    samples: dict[Loop, _Samples] = {work.loop: _Samples([], []) for work in every_work}
     limits: dict[str, dict[str, float]] = {}
-    for where, kind, loop, amount in probes:
-        rates = limits.setdefault(where, {})
-        rates[kind] = max(rates.get(kind, 0), amount / loop.seconds / 1e9)
+    yardstick = bench.yardstick()
+    # Each round samples everything, so that the spread takes in the machine's drift as well.
+    for round in range(ROUNDS):
+        for done, work in enumerate(every_work, round * len(every_work)):
+            work.move()
+            samples[work.loop].own.append(work.loop.best_of(_SAMPLES))
+            samples[work.loop].yardstick.append(yardstick.best_of(_SAMPLES))
+            progress(done, ROUNDS * len(every_work))
+        for where, kind, loop, amount in probes:
+            rates = limits.setdefault(where, {})
+            rates[kind] = max(rates.get(kind, 0), amount / loop.best_of(2) / 1e9)
+    usual = statistics.median(
+        [y for each in samples.values() for y in each.yardstick] or [yardstick.sample()]
+    )
+
+    def times(work: Work, size: str) -> list[float]:
+        return samples[work.loop].at(usual) if SIZES[size].cached else samples[work.loop].own
 
     def timing(kernel: Kernel, size: str, variant: Variant, isa: str, work: Work, scalar: Work) -> Timing:
-        ns, weights = work.loop.seconds * 1e9, work.weights * variant.tokens
+        ns, scalar_ns = (statistics.median(times(each, size)) * 1e9 for each in (work, scalar))
+        weights = work.weights * variant.tokens
         block = FORMATS[kernel.format].block_size if kernel.format in FORMATS else _FLOAT_BLOCK
         least_ns = {"read": work.read / limits[size]["read"], "write": work.written / limits[size]["write"]}
         if isa in limits and kernel.operation in _MULTIPLIES:
@@ -125,8 +146,8 @@ def time_kernels(
             ns_per_block=ns / weights * block,
             weights_per_ns=weights / ns,
             gb_per_s=(work.read + work.written) / ns,
-            speedup=scalar.loop.seconds / scalar.weights / (work.loop.seconds / work.weights),
-            spread=work.loop.spread,
+            speedup=scalar_ns / scalar.weights / (ns / work.weights),
+            spread=spread(times(work, size)),
             share_of_limit=least_ns[limit] / ns,
             limit=limit,
         )
@@ -136,4 +157,4 @@ def time_kernels(
         for key, group in works.items()
         for isa in passed[key[0]]
     ]
-    return Timings(timings, limits, verification)
+    return Timings(timings, limits, usual * 1e9, verification)

@@ -1,12 +1,11 @@
 """pyquant bench"""
 
 import argparse
-import json
 import sys
 from pathlib import Path
-from typing import Any
 
-from ..checks.chart import plot_timings
+from ..checks.changes import EarlierRun, clock_drift, read_run, with_changes
+from ..checks.chart import plot_changes, plot_timings
 from ..checks.loops import SIZES
 from ..checks.timer import Timing, Timings, time_kernels
 from ..plotting import check_plot
@@ -18,18 +17,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_filters(parser)
     add_names(parser, "--size", f"only these sizes, of {', '.join(SIZES)}")
     parser.add_argument("--method", help="the method that quantize uses (default: each format's own)")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the timings, as .png, .svg or .pdf")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the timings, or with --against the ratios"
+    )
     parser.add_argument("--against", type=Path, metavar="FILE", help="flag changes since an earlier --json")
-
-
-def _read_earlier(path: Path) -> dict[tuple[Any, ...], Timing]:
-    try:
-        timings = [Timing(**fields) for fields in json.loads(path.read_bytes())["timings"]]
-        if not all(t.ns_per_block > 0 and t.spread >= 0 for t in timings):
-            raise ValueError("a time is not positive")
-        return {timing.key: timing for timing in timings}
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise ValueError(f"{path} is not the output of `pyquant bench --json`: {error!r}") from None
 
 
 def _change(t: Timing) -> str:
@@ -38,7 +29,7 @@ def _change(t: Timing) -> str:
     return f"{t.change:+.0%}" + ("" if not t.beyond_noise else " SLOWER" if t.change > 0 else " faster")
 
 
-def _print(result: Timings, compared: bool) -> None:
+def _print(result: Timings, earlier: EarlierRun | None) -> None:
     header = ["kernel", "format", "size", "ISA", "ns/block", "GB/s", "speed-up", "spread", "of limit", "time"]
     rows = [
         [
@@ -48,7 +39,7 @@ def _print(result: Timings, compared: bool) -> None:
         ]
         for t in result.timings
     ]
-    shown = len(header) if compared else -1
+    shown = len(header) if earlier else -1
     print_table(header[:shown], [row[:shown] for row in rows], left=4)
     print()
     for where, rates in result.limits.items():
@@ -56,14 +47,17 @@ def _print(result: Timings, compared: bool) -> None:
         print(
             f"Limits of {where}, in {unit}:", ", ".join(f"{kind} {rate:.0f}" for kind, rate in rates.items())
         )
-    if compared:
+    if earlier:
+        if earlier.yardstick_ns:
+            drift = clock_drift(result, earlier) - 1
+            print(f"The same instructions took {drift:+.1%} in time; changes in the caches allow for that")
         changes = [t.change for t in result.timings if t.change and t.beyond_noise]
         slower = sum(change > 0 for change in changes)
         print(f"Beyond the noise: {slower} slower, {len(changes) - slower} faster")
 
 
 def run(args: argparse.Namespace) -> int:
-    earlier = _read_earlier(args.against) if args.against else {}
+    earlier = read_run(args.against) if args.against else None
     if args.plot:
         check_plot(args.plot)
     with progress("timing") as advance:
@@ -75,13 +69,14 @@ def run(args: argparse.Namespace) -> int:
             method=args.method,
             progress=advance,
         )
-    result = result._replace(timings=[timing.against(earlier.get(timing.key)) for timing in result.timings])
+    if earlier:
+        result = with_changes(result, earlier)
     if args.json:
         print_json(result.to_dict())
     else:
-        _print(result, args.against is not None)
+        _print(result, earlier)
     for problem in result.verification.problems:
         print(f"Not timed: {problem}", file=sys.stderr)
     if args.plot and result.timings:
-        plot_timings(result.timings, args.plot)
+        (plot_changes if earlier else plot_timings)(result.timings, args.plot)
     return 0 if result.verification.ok else 1

@@ -1,11 +1,13 @@
 """`pyquant bench`: what it reports, never how fast anything is."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from pyquant.checks.changes import EarlierRun, with_changes
 from pyquant.checks.kernels import OPERATIONS
-from pyquant.checks.timer import Timing
+from pyquant.checks.timer import Timing, Timings
 from pyquant.cli import main
 
 SMALL = ["bench", "--format", "q4_0", "--size", "l1"]
@@ -47,12 +49,36 @@ def test_against_an_earlier_run(capsys, tmp_path):
     assert lines[-1] == "Beyond the noise: 1 slower, 0 faster"
 
 
+def test_a_file_from_the_first_release_is_compared_and_plotted(capsys, tmp_path):
+    released = Path(__file__).parents[1] / "released" / "bench.json"
+    words = ["--op", "dequantize", "--isa", "scalar", "--against", str(released)]
+    (timing,) = bench(capsys, *words, "--plot", str(tmp_path / "plot.svg"))["timings"]
+    before = next(t for t in json.loads(released.read_text())["timings"] if t["isa"] == "scalar")
+    assert 1 + timing["change"] == pytest.approx(timing["ns_per_block"] / before["ns_per_block"])
+    assert "speed, after / before" in (tmp_path / "plot.svg").read_text()
+
+
 @pytest.mark.parametrize(
-    ("ns", "spread", "flagged"), [(1.05, 0, False), (1.2, 0, True), (1.2, 0.2, False), (0.8, 0, True)]
+    ("size", "ns", "spread", "yardstick", "read", "marked"),
+    [
+        ("l1", 1.04, 0, 1, 1, False),
+        ("l1", 1.1, 0.02, 1, 1, True),
+        ("l1", 0.9, 0.02, 1, 1, True),
+        ("l1", 1.1, 0.2, 1, 1, False),
+        ("l1", 1.2, 0, 1.2, 1, False),  # the whole core is slower
+        ("l1", 1, 0, 0.9, 1, True),  # the core is faster, and the kernel is not
+        ("memory", 1.1, 0.02, 1, 1, True),
+        ("memory", 1.2, 0, 1, 0.8, False),  # something else is using the memory
+        ("memory", 1, 0, 0.8, 1, False),
+    ],
 )
-def test_the_noise_follows_the_spread(ns, spread, flagged):
-    earlier = Timing("pack", "", "q4_0", "l1", "scalar", 1, 1, 1, 1, 0.01, 1, "read")
-    assert earlier._replace(ns_per_block=ns, spread=spread).against(earlier).beyond_noise == flagged
+def test_a_change_is_marked_only_beyond_the_noise(size, ns, spread, yardstick, read, marked):
+    before = Timing("pack", "", "q4_0", size, "scalar", 1, 1, 1, 1, 0.01, 1, "read")
+    now = Timings(
+        [before._replace(ns_per_block=ns, spread=spread)], {"memory": {"read": read}}, yardstick, None
+    )
+    (timing,) = with_changes(now, EarlierRun({before.key: before}, {"read": 1}, 1)).timings
+    assert timing.beyond_noise == marked
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"timings": [{}]}', '{"timings": 3}'])

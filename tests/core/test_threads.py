@@ -3,6 +3,7 @@
 import _thread
 import math
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,33 @@ def test_any_number_of_threads_gives_the_same_bits(isa, format, normal):
     expected = everything(x, format, isa=isa, threads=1)
     for threads in (3, 32):
         assert everything(x, format, isa=isa, threads=threads) == expected
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its CPU clocks are too coarse")
+def test_the_work_is_split_among_the_threads_asked_for(fresh_python):
+    """By whose CPU time it took, which a busy machine does not change."""
+    code = """
+        import time
+        import numpy as np, pyquant
+
+        def share_of_other_threads(call, threads):
+            process, own = time.process_time(), time.thread_time()
+            while (total := time.process_time() - process) < 0.05:
+                call(threads=threads)
+            return 1 - (time.thread_time() - own) / total
+
+        x = np.ones((2048, 2048), np.float32)
+        w = pyquant.quantize(x, "q4_0", threads=1)
+        calls = {
+            "quantize": lambda **options: pyquant.quantize(x, "q4_0", isa="scalar", **options),
+            "dequantize": lambda **options: pyquant.dequantize(w, out=x, isa="scalar", **options),
+            "linear": lambda **options: pyquant.linear(x[:256], w, **options),
+        }
+        for name, call in calls.items():
+            assert share_of_other_threads(call, 1) < 0.05, name
+            assert any(share_of_other_threads(call, 2) > 0.25 for _ in range(40)), name
+    """
+    fresh_python(code, OPENBLAS_NUM_THREADS="1")
 
 
 @pytest.mark.parametrize("threads", [1, 3, 32])
