@@ -50,7 +50,7 @@ def _print(result: Timings, earlier: EarlierRun | None) -> None:
     if earlier:
         if earlier.yardstick_ns:
             drift = clock_drift(result, earlier) - 1
-            print(f"The same instructions took {drift:+.1%} in time; changes in the caches allow for that")
+            print(f"A fixed loop changed by {drift:+.1%}, which is divided out of the changes in l1 and l2")
         changes = [t.change for t in result.timings if t.change and t.beyond_noise]
         slower = sum(change > 0 for change in changes)
         print(f"Beyond the noise: {slower} slower, {len(changes) - slower} faster")
