@@ -23,7 +23,7 @@ _HOMES = {
     "ActivationStats": ".analysis.activations",
     "load": ".files",
     "save": ".files",
-    "quantize_file": ".files",
+    "quantize_file": ".quantizing",
 }
 _SUBMODULES = ("testing", "torch")
 
@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from .analysis.activations import ActivationStats as ActivationStats
     from .checks import verify as verify
     from .files import load as load
-    from .files import quantize_file as quantize_file
     from .files import save as save
+    from .quantizing import quantize_file as quantize_file
     from .testing import compare as compare
 
 __all__ = ["PackedTensor", "QTensor", "__version__", "dequantize", "formats", "isas", "linear", "methods"]

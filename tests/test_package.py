@@ -21,11 +21,12 @@ LAYERS = {
     "checks": 4,
     "files": 5,
     "models": 6,
-    "testing": 7,
-    "sizing": 7,
-    "torch": 8,
-    "cli": 9,
-    "__main__": 10,
+    "quantizing": 7,
+    "testing": 8,
+    "sizing": 8,
+    "torch": 9,
+    "cli": 10,
+    "__main__": 11,
 }
 
 

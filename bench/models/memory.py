@@ -14,7 +14,7 @@ import numpy as np
 import pyquant
 from pyquant.files.stored import PIECE_BYTES, Layout
 from pyquant.files.tensor_types import TYPES
-from pyquant.files.writing import write_gguf
+from pyquant.files.writing import OutputFile, write_files
 
 COLUMNS = 8192
 
@@ -45,13 +45,14 @@ def main() -> None:
         tensors |= {
             f"blk.{index}.ffn_up.weight": Generated(1 << 14) for index in range(40 - 4 * args.largest)
         }
-        size = write_gguf(source, tensors, {"general.architecture": "llama"})
+        write_files([OutputFile(source, tensors, {"general.architecture": "llama"})])
+        size = source.stat().st_size
         for kind in args.types:
             command = [sys.executable, "-m", "pyquant", "quantize", source, target, kind, args.threads]
             _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
             assert status == 0
             row = Generated.piece[-COLUMNS:]
-            for name, q in pyquant.load(target).items():
+            for name, q in pyquant.load(target, mmap=True).items():
                 expected = pyquant.quantize(row, q.format).data if isinstance(q, pyquant.QTensor) else row
                 assert np.array_equal(getattr(q[-1], "data", q[-1]), expected), f"{name}'s last row is wrong"
             peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

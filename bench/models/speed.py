@@ -23,7 +23,7 @@ PYTHON = [sys.executable, "-m"]
 
 def resized(model: Path, blocks: int, target: Path) -> Path:
     """The model with its blocks cut short, or repeated."""
-    source = pyquant.load(model)
+    source = pyquant.load(model, mmap=True)
     key = f"{source.metadata['general.architecture']}.block_count"
     tensors = {name: source[name] for name in source if not name.startswith("blk.")}
     parts = [match[1] for name in source if (match := re.fullmatch(r"blk\.0\.(.*)", name))]

@@ -1,11 +1,13 @@
-"""Floor 5, the command line. Each command is a module with `configure(parser)` and `run(args)`."""
+"""The command line. Each command is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from ..core.text import printable
 from ..version import __version__
 
 # Only the module of the command that runs is imported.
@@ -13,7 +15,7 @@ COMMANDS = {
     "info": "show the version, the ISAs that this CPU runs and the formats",
     "verify": "check every kernel against the scalar reference",
     "bench": "time every kernel on every ISA",
-    "quantize": "quantize a model file to GGUF",
+    "quantize": "quantize a hub model, a checkpoint or a model file to GGUF",
     "inspect": "list a model file's metadata and tensors, and check its scales",
     "stats": "show what quantizing a model would cost, tensor by tensor",
     "compare": "say whether two sets of tensors match, and where they first differ",
@@ -24,6 +26,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0 if all is fine, 1 if a check failed, and 2 for bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="pyquant", description="Block quantization, in ggml's formats.")
     parser.add_argument("--version", action="version", version=f"pyquant {__version__}")
@@ -40,10 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
-        from .output import printable
-
-        print(f"pyquant {name}: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
+    # Threads and torch report a lack of memory as RuntimeError.
+    except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
+        cause = f"out of memory. {error}".rstrip(". ") if isinstance(error, MemoryError) else str(error)
+        print(f"pyquant {name}: {printable(cause or type(error).__name__)}", file=sys.stderr)
+        return 2
+    except Exception:  # a fault of pyquant's own, which must not pass for a failed check
+        sys.excepthook(*sys.exc_info())
         return 2
     except KeyboardInterrupt:
         print(f"pyquant {name}: interrupted", file=sys.stderr)

@@ -4,10 +4,10 @@ import argparse
 from collections import Counter
 from typing import Any
 
+from ..core.text import some
 from ..files import Model, load
 from ..files.gguf import beyond_ggml
 from ..files.inspection import examine
-from ..files.planning import some
 from .output import print_json, print_table, printable, progress
 
 _SHOWN_CHARACTERS, _SHOWN_ITEMS = 72, 4
@@ -33,7 +33,7 @@ def _describe_tensors(model: Model, check: bool) -> dict[str, dict[str, Any]]:
 
 def _notes(model: Model, tensors: dict[str, dict[str, Any]]) -> list[str]:
     layouts = {name: stored.layout for name, stored in model.stored.items()}
-    notes = beyond_ggml(layouts) if model.container == "gguf" else []
+    notes = model.notes + (beyond_ggml(layouts, model.raw_metadata) if model.container == "gguf" else [])
     if names := [name for name, layout in layouts.items() if layout.type.is_opaque]:
         notes.append(f"not checked, as pyquant has no kernels for their types: {some(names)}")
     if names := [name for name, tensor in tensors.items() if tensor.get("never_uses_minus_8")]:

@@ -28,12 +28,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left
     from rich.table import Table
     from rich.text import Text
 
+    console = Console(width=100_000)
+
+    def text(cell: object) -> Text:
+        """Escaped here, and not by the stream, so that the columns line up."""
+        return Text(
+            printable(str(cell)).encode(console.encoding, "backslashreplace").decode(console.encoding)
+        )
+
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(Text(printable(title)), justify="left" if index < left else "right")
+        table.add_column(text(title), justify="left" if index < left else "right")
     for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console(width=100_000).print(table)
+        table.add_row(*map(text, row))
+    console.print(table)
 
 
 @contextmanager

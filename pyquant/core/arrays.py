@@ -16,11 +16,14 @@ Bytes = NDArray[np.uint8]
 
 FLOAT32 = np.dtype(np.float32)
 UINT8 = np.dtype(np.uint8)
-# bfloat16 joins on first sight: it comes from ml_dtypes, which importing pyquant does not load.
+# bfloat16 for the kernels alone. NumPy cannot compute with it, but ml_dtypes can take 0.6 s to import.
+RAW_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+# ml_dtypes' bfloat16 joins on first sight.
 DTYPE_IDS: dict[np.dtype[Any], int] = {
     FLOAT32: lib.PQ_FLOAT32,
     np.dtype(np.float16): lib.PQ_FLOAT16,
     np.dtype(np.float64): lib.PQ_FLOAT64,
+    RAW_BFLOAT16: lib.PQ_BFLOAT16,
 }
 _KINDS = "float32, float16, bfloat16 or float64"
 
@@ -29,11 +32,19 @@ _INTEGER = ffi.typeof("uintptr_t")
 from_buffer = ffi.from_buffer
 
 
-def bfloat16() -> np.dtype[Any]:
-    import ml_dtypes
+def named_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401 - teaches NumPy these names
+    return np.dtype(name)
 
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype
+
+def bfloat16() -> np.dtype[Any]:
+    return named_dtype("bfloat16")
+
+
+def computable(x: Array) -> Array:
+    """`x` in a dtype that NumPy can compute with."""
+    return x.view(bfloat16()) if x.dtype == RAW_BFLOAT16 else x
 
 
 def dtype_id(dtype: np.dtype[Any], what: str) -> int:
@@ -62,8 +73,10 @@ def as_array(x: object, what: str) -> Array:
         if x.device.type != "cpu":
             raise TypeError(f"{what} is on {x.device}; move it with .cpu()")
         tensor = x.detach().resolve_neg()
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.view(torch.int16).numpy()).view(bfloat16())
+        name = str(tensor.dtype).removeprefix("torch.")
+        if name.startswith(("bfloat16", "float8")):  # NumPy has these only from ml_dtypes
+            bits = tensor.view(torch.int16 if name == "bfloat16" else torch.uint8)
+            return np.asarray(bits.numpy()).view(named_dtype(name))
         return np.asarray(tensor.numpy())
     return np.asarray(x)
 

@@ -13,6 +13,7 @@ from .arrays import (
     Array,
     as_floats,
     check_out,
+    computable,
     from_buffer,
     read_floats,
 )
@@ -111,7 +112,7 @@ def check_target(out: Array | QTensor, spec: Format, x: Array) -> Array:
 
 def _refuse(x: Array, spec: Format, block: int) -> NoReturn:
     """Names the value that made a block fail."""
-    flat, start = x.reshape(-1), block * spec.block_size
+    flat, start = computable(x).reshape(-1), block * spec.block_size
     culprit = start + worst_value(flat[start : start + spec.block_size])
     if abs(float(flat[culprit])) < 1e3:  # The block is fine, but importance ties it to the rest of its row.
         culprit = start + worst_value(flat[start : start - start % x.shape[-1] + x.shape[-1]])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from .arrays import UINT8, Array, Bytes, Floats
-from .blocks import Blocks
+from .blocks import Blocks, in_ggml_layout
 from .decoding import dequantize
 from .matmul import linear, weights_times
 from .registry import Format, FormatLike, find_format
@@ -40,6 +40,11 @@ class Quantized(Blocks):
         if copy is False:
             raise ValueError("a quantized tensor cannot be decoded without a copy")
         return np.asarray(dequantize(self), dtype)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        return _call_without_decoding(function, args, kwargs)
 
     def __matmul__(self, x: Any) -> Floats:
         if type(x) is ndarray and x.ndim == 1:
@@ -71,6 +76,11 @@ class Transposed:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return self.T.__array__(dtype, copy).T
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        return _call_without_decoding(function, args, kwargs)
 
     def __matmul__(self, x: Any) -> Floats:
         if self.T.ndim != 1:
@@ -118,6 +128,9 @@ class QTensor(Quantized):
         """Whole rows. A run of them is a view; a stepped slice or a list of indices is a copy."""
         if type(index) is int and len(self._shape) > 1:  # needs none of the checks below
             return wrap(self._bytes[index], self._spec, self._shape[1:])
+        if type(index) is ndarray and index.dtype.kind == "i" and len(self._shape) > 1:
+            rows = self._bytes.take(index, axis=0)  # twice as fast as indexing
+            return wrap(rows, self._spec, (*rows.shape[:-1], self._shape[-1]))
         parts = index if isinstance(index, tuple) else (index,)
         arrays = [np.asarray(part) for part in parts if not isinstance(part, int | slice)]
         axes = len(parts) + sum(array.ndim - 1 for array in arrays if array.dtype == np.bool_ and array.ndim)
@@ -144,6 +157,84 @@ def wrap(data: Bytes, spec: Format, shape: tuple[int, ...]) -> QTensor:
     tensor._lanes = 0
     tensor._matrix = None
     return tensor
+
+
+# ---- NumPy's functions. Those that only move whole blocks work on the bytes, and the rest are refused.
+
+
+def _bytes_of(tensors: Sequence[object], function: Callable[..., Any]) -> tuple[list[Bytes], Format]:
+    """The bytes of tensors that share a format, and that format."""
+    blocks = [tensor for tensor in tensors if isinstance(tensor, Blocks)]
+    if len(blocks) < len(tensors):
+        raise TypeError(
+            f"np.{function.__name__} cannot mix floats with a QTensor; pyquant.quantize them first"
+        )
+    if len(formats := dict.fromkeys(tensor.format for tensor in blocks)) > 1:
+        raise ValueError(f"np.{function.__name__} needs tensors of one format, not {' and '.join(formats)}")
+    return [in_ggml_layout(tensor)._bytes for tensor in blocks], blocks[0]._spec
+
+
+def _from_bytes(data: Bytes, spec: Format) -> QTensor:
+    columns = data.shape[-1] // spec.block_bytes * spec.block_size
+    return wrap(np.ascontiguousarray(data), spec, (*data.shape[:-1], columns))
+
+
+def _check_leading(axis: int | None, ndim: int, function: Callable[..., Any]) -> None:
+    if axis is None or axis in (-1, ndim - 1):
+        raise ValueError(
+            f"np.{function.__name__} moves whole rows of a QTensor; give an axis before the last"
+        )
+
+
+def _join(function: Callable[..., Bytes], tensors: Sequence[Any], *axis: Any, **options: Any) -> QTensor:
+    if refused := [name for name, value in options.items() if name != "axis" and value is not None] + [
+        "out"
+    ] * (len(axis) > 1):
+        raise TypeError(f"np.{function.__name__} takes no {refused[0]} for a QTensor")
+    tensors = list(tensors)
+    parts, spec = _bytes_of(tensors, function)
+    if function is np.stack:
+        _check_leading(axis[0] if axis else options.get("axis", 0), parts[0].ndim + 1, function)
+    try:
+        return _from_bytes(function(parts, *axis, **options), spec)
+    except ValueError:  # NumPy's message would count bytes
+        shapes = ", ".join(map(str, list(dict.fromkeys(tensor.shape for tensor in tensors))[:4]))
+        raise ValueError(f"np.{function.__name__} cannot join shapes {shapes} along that axis") from None
+
+
+def _append(function: Callable[..., Bytes], arr: Any, values: Any, axis: int | None = None) -> QTensor:
+    return _join(np.concatenate, (arr, values), axis)
+
+
+def _pick(function: Callable[..., Bytes], tensor: Any, rows: Any, axis: int | None = None) -> QTensor:
+    (data,), spec = _bytes_of([tensor], function)
+    _check_leading(axis, data.ndim, function)
+    return _from_bytes(function(data, rows, axis), spec)
+
+
+def _describe(function: Callable[..., Any], a: Any, *args: Any, **options: Any) -> Any:
+    return function(np.broadcast_to(False, a.shape), *args, **options)
+
+
+_WITHOUT_DECODING: dict[Callable[..., Any], Callable[..., Any]] = {
+    **dict.fromkeys((np.concatenate, np.vstack, np.hstack, np.stack), _join),
+    np.append: _append,
+    **dict.fromkeys((np.take, np.delete), _pick),
+    **dict.fromkeys((np.shape, np.ndim, np.size), _describe),
+}
+
+
+def _call_without_decoding(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    if function in _WITHOUT_DECODING:
+        return _WITHOUT_DECODING[function](function, *args, **kwargs)
+    advice = "call pyquant.dequantize on it first"
+    if function.__name__.startswith("save"):
+        advice = "store it with pyquant.save or pickle"
+    elif function.__name__ in ("dot", "inner", "vdot", "tensordot", "einsum"):
+        advice = "multiply with @ or pyquant.linear, or " + advice
+    raise TypeError(f"np.{function.__name__} would decode the quantized tensor to floats; {advice}")
 
 
 def as_bytes(data: Any, what: str) -> Bytes:

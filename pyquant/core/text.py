@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,12 @@ import numpy as np
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that it cannot steer the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def some(names: Sequence[str], noun: str = "tensor") -> str:
+    """As in "5 tensors (a, b, c, ...)"."""
+    listed = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+    return f"{len(names)} {noun}{'s' * (len(names) != 1)} ({listed})"
 
 
 def _plain(value: Any) -> Any:

@@ -1,10 +1,19 @@
-"""Floor 3, model files: reading GGUF, safetensors and NumPy files, writing GGUF, and quantizing models."""
+"""Model files: reading GGUF, safetensors and NumPy files, and writing GGUF."""
+
+from importlib import import_module
+from typing import Any
 
 from . import imatrix
-from .loading import Model, load
-from .planning import Choice, plan
-from .quantizing import Report, quantize_file
+from .loading import load
+from .model import Model
 from .stored import OpaqueTensor
 from .writing import save
 
-__all__ = ["Choice", "Model", "OpaqueTensor", "Report", "imatrix", "load", "plan", "quantize_file", "save"]
+__all__ = ["Model", "OpaqueTensor", "imatrix", "load", "save"]
+
+
+def __getattr__(name: str) -> Any:
+    """The manual names these here, though the layer that plans a model's types lies above this one."""
+    if name not in ("Choice", "Report", "plan", "quantize_file"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("..quantizing", __name__), name)

@@ -1,14 +1,14 @@
 """Reading a file that may change under us, and writing one that appears whole or not at all."""
 
 import errno
+import io
 import mmap
 import os
 import stat
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,25 +21,37 @@ PathLike = str | os.PathLike[str]
 _BETWEEN_SIGNALS = 1 << 26  # bytes that one call may wait on the disk for, deaf to Ctrl-C
 
 
-class InputFile:
-    """An open file that any thread may read. Once its contents have changed, reading is an error."""
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
-    def __init__(self, path: Path) -> None:
-        if not stat.S_ISREG(path.stat().st_mode):
+
+class InputFile:
+    """A file that any thread may read. Once its contents have changed, reading is an error.
+
+    One that is kept open can still be read after it is deleted or replaced. Otherwise each read opens it.
+    """
+
+    def __init__(self, path: Path, keep_open: bool = True) -> None:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{path} is not a regular file; save it to one first")
-        self.path = path
-        self._file = open(path, "rb", buffering=0)  # noqa: SIM115 - as long-lived as the tensors
-        weakref.finalize(self, self._file.close)
+        self.path, self._absolute = path, path.absolute()
+        self.size, self._identity = status.st_size, _identity(status)
+        self._kept = io.FileIO(path) if keep_open else None
+        if self._kept:
+            weakref.finalize(self, self._kept.close)
         self._position = threading.Lock()
-        self.status = os.fstat(self._file.fileno())
-        self.size = self.status.st_size
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
 
     def read(self, start: int, count: int) -> Bytes:
         """A copy, which nothing that happens to the file can harm."""
         out, done = empty((count,), UINT8), 0
-        while done < count and (got := self._read_into(out[done : done + _BETWEEN_SIGNALS], start + done)):
-            done += got
-        self._check_unchanged()
+        with self._opened() as file:
+            while done < count and (
+                got := self._read_into(file, out[done:][:_BETWEEN_SIGNALS], start + done)
+            ):
+                done += got
+            self._check_unchanged(file)
         if done < count:
             raise ValueError(f"{self.path} is cut short: it ends before byte {start + count}")
         return out
@@ -49,23 +61,25 @@ class InputFile:
 
     def view(self, start: int, count: int) -> Bytes:
         """The file's own pages, read-only."""
-        self._check_unchanged()
-        return np.frombuffer(self._mapping, UINT8, count, start)
+        with self._opened() as file:
+            self._check_unchanged(file)
+            if (mapping := self._mapping()) is None:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._mapping = weakref.ref(mapping)  # it holds a descriptor, so it ends with its last view
+        return np.frombuffer(mapping, UINT8, count, start)
 
-    @cached_property
-    def _mapping(self) -> mmap.mmap:
-        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+    def _opened(self) -> AbstractContextManager[io.FileIO]:
+        return nullcontext(self._kept) if self._kept else io.FileIO(self._absolute)
 
-    def _read_into(self, out: Bytes, start: int) -> int:
+    def _read_into(self, file: io.FileIO, out: Bytes, start: int) -> int:
         if hasattr(os, "preadv"):  # shares no position with other threads, or with a forked process
-            return os.preadv(self._file.fileno(), [out.data], start)
+            return os.preadv(file.fileno(), [out.data], start)
         with self._position:
-            self._file.seek(start)
-            return self._file.readinto(out.data)
+            file.seek(start)
+            return file.readinto(out.data) or 0
 
-    def _check_unchanged(self) -> None:
-        now = os.fstat(self._file.fileno())
-        if (now.st_size, now.st_mtime_ns) != (self.size, self.status.st_mtime_ns):
+    def _check_unchanged(self, file: io.FileIO) -> None:
+        if _identity(os.fstat(file.fileno())) != self._identity:
             raise ValueError(f"{self.path} was cut short or rewritten after it was opened; open it again")
 
 
@@ -96,6 +110,18 @@ def _open_unnamed(folder: Path) -> int | None:
         with suppress(OSError):  # not every file system has them
             return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
     return None
+
+
+def _inherit(old: Path, new: Path) -> None:
+    """Gives `new` the owner, group, mode and access lists of `old`, as far as this user and disk allow."""
+    import shutil
+
+    status = old.stat()
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)) if hasattr(os, "chown") else ():
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    with suppress(PermissionError):  # FAT has no modes
+        shutil.copystat(old, new)
 
 
 def _reserve(file: BinaryIO, size: int) -> None:
@@ -139,8 +165,7 @@ def atomic_output(path: PathLike, size: int) -> Iterator[Draft]:
         unnamed = _open_unnamed(target.parent)
         with open(temporary, "xb") if unnamed is None else open(unnamed, "wb") as file:
             if target.exists():
-                with suppress(PermissionError):  # FAT has no modes
-                    os.chmod(temporary if unnamed is None else unnamed, stat.S_IMODE(target.stat().st_mode))
+                _inherit(target, temporary if unnamed is None else Path(f"/proc/self/fd/{unnamed}"))
             _reserve(file, size)
             # Unless the new bytes reach the disk first, a power cut could cost the old file too.
             draft = Draft(file, durable=target.exists())

@@ -4,8 +4,10 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from .disk import InputFile
-from .metadata import MAX_HEADER_BYTES, Cursor, encode_entry, encode_string
+from .metadata import MAX_HEADER_BYTES, Cursor, encode_entry, encode_string, is_nested
 from .stored import MAX_AXES, Contents, InFile, Layout, Stored, lay_out
 from .tensor_types import type_of_number
 
@@ -82,10 +84,19 @@ def read(file: InputFile) -> Contents:
     return Contents(tensors, metadata)
 
 
-def arrange(layouts: Mapping[str, Layout], metadata: Mapping[str, Any]) -> tuple[bytes, list[int], int]:
-    """The header of a file with these tensors, where each tensor begins, and the file's size."""
+def arrange(
+    layouts: Mapping[str, Layout], metadata: Mapping[str, Any], split: tuple[int, int, int] | None = None
+) -> tuple[bytes, list[int], int]:
+    """The header of a file with these tensors, where each tensor begins, and the file's size.
+
+    For a shard, `split` has the values of SPLIT_KEYS.
+    """
     alignment = _alignment(metadata)
     entries = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
+    if split:
+        entries.update(
+            zip(SPLIT_KEYS, (np.uint16(split[0]), np.uint16(split[1]), np.int32(split[2])), strict=True)
+        )
     if "general.alignment" in entries:
         entries["general.alignment"] = alignment  # ggml takes it only as a uint32
     parts = [MAGIC, struct.pack("<IQQ", 3, len(layouts), len(entries))]
@@ -103,16 +114,19 @@ def arrange(layouts: Mapping[str, Layout], metadata: Mapping[str, Any]) -> tuple
     return header, [base + offset for offset in offsets], base + end
 
 
-def beyond_ggml(layouts: Mapping[str, Layout]) -> list[str]:
-    """Why ggml would refuse a file of these tensors, which pyquant reads all the same."""
+def beyond_ggml(layouts: Mapping[str, Layout], metadata: Mapping[str, Any]) -> list[str]:
+    """Why ggml would refuse a file of these tensors and metadata, which pyquant reads all the same."""
     faults = {
-        f"names of {_GGML_NAME_BYTES + 1} bytes or more": [
+        f"tensors with names of {_GGML_NAME_BYTES + 1} bytes or more": [
             name for name in layouts if len(name.encode("utf-8", "surrogateescape")) > _GGML_NAME_BYTES
         ],
-        f"more than {_GGML_AXES} axes": [name for name in layouts if len(layouts[name].shape) > _GGML_AXES],
+        f"tensors with more than {_GGML_AXES} axes": [
+            name for name, layout in layouts.items() if len(layout.shape) > _GGML_AXES
+        ],
+        "metadata with lists of lists": [key for key, value in metadata.items() if is_nested(value)],
     }
     return [
-        f"ggml and llama.cpp cannot load tensors with {fault}; this file has {len(names)}, as in {names[0]!r}"
+        f"ggml and llama.cpp cannot load {fault}; this file has {len(names)}, as in {names[0]!r}"
         for fault, names in faults.items()
         if names
     ]

@@ -65,7 +65,7 @@ def _from_dat(file: InputFile) -> ImportanceMatrix:
 def read(path: PathLike) -> ImportanceMatrix:
     """Reads the GGUF form or the older .dat form, whatever the file's name."""
     file = InputFile(Path(path))
-    model = load(path, mmap=False) if file.first_bytes().startswith(gguf.MAGIC) else None
+    model = load(path) if file.first_bytes().startswith(gguf.MAGIC) else None
     try:
         matrix = _from_dat(file) if model is None else ImportanceMatrix(_from_gguf(model), model.metadata)
         if not matrix.importance:

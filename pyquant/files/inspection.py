@@ -6,9 +6,9 @@ import numpy as np
 
 from ..core.fields import split
 from ..core.tensor import QTensor
-from .converting import PIECE_WEIGHTS
 from .stored import Stored
 
+_PIECE_WEIGHTS = 1 << 19
 # Under a full-range rule nearly every block uses -8, so a few blocks with none are no accident.
 _ENOUGH_BLOCKS = 4
 
@@ -22,8 +22,8 @@ class Findings(NamedTuple):
 def examine(stored: Stored) -> Findings:
     kind, size, read = stored.layout.type, stored.layout.size, stored.reader()
     bad_blocks, first_bad, live_blocks, unused = 0, None, 0, kind.name == "q4_0"
-    for first in range(0, size, PIECE_WEIGHTS):
-        shape = (min(PIECE_WEIGHTS, size - first) // kind.block_size, kind.block_size)
+    for first in range(0, size, _PIECE_WEIGHTS):
+        shape = (min(_PIECE_WEIGHTS, size - first) // kind.block_size, kind.block_size)
         fields = split(QTensor(read(kind.nbytes((first,)), kind.nbytes(shape)), kind.name, shape))
         bad = np.flatnonzero(~(np.isfinite(fields.scales) & np.isfinite(fields.offsets)).all(axis=1))
         if bad.size and first_bad is None:

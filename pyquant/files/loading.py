@@ -1,66 +1,32 @@
 """pyquant.load: telling what a path holds, and gathering a model's files."""
 
 import errno
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from ..core.text import some
 from . import gguf, safetensors
+from .config import read_config
 from .disk import InputFile, PathLike
-from .metadata import Strings
-from .stored import Contents, InFile, Stored
+from .model import Model as Model
+from .stored import Contents, Stored
 
-# Touching a mapped page after its file was cut short kills the process, so only large files take that risk.
-MAP_FROM_BYTES = 1 << 26
+_SHARD = re.compile(r"(.*[-_.])(\d{1,6})-of-(\d{1,6})(\..*)", re.DOTALL)
+_KEPT_OPEN = 32  # a model in more files than this opens one for each read, to spare descriptors
+_INDEX = re.compile(r".*\.safetensors\.index(\.\w+)?\.json", re.DOTALL)
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_TENSOR_FILES = (".safetensors", ".gguf", ".npy", ".npz", ".h5", ".msgpack", ".onnx", ".raw", *_PICKLES)
 
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)", re.DOTALL)
 
-
-class Model(Mapping[str, Any]):
-    """A model's tensors by name: a QTensor, an ndarray or an OpaqueTensor each, read when looked up."""
-
-    def __init__(
-        self, path: Path, files: Mapping[InputFile, Contents], container: str, mmap: bool | None
-    ) -> None:
-        self.path, self.files, self.container, self._mmap = path, list(files), container, mmap
-        self.stored: dict[str, Stored] = {}  # each has a .layout, which costs no reading
-        self.raw_metadata: dict[str, Any] = {}  # with arrays of strings still encoded
-        for file, contents in files.items():
-            for name in contents.tensors.keys() & self.stored.keys():
-                raise ValueError(f"tensor {name!r} is in {file.path} and in another file too; name one file")
-            self.stored.update(contents.tensors)
-            for key, value in contents.metadata.items():
-                self.raw_metadata.setdefault(key, value)
-
-    @cached_property
-    def metadata(self) -> dict[str, Any]:
-        """Plain numbers, strings and lists, which `pyquant.save` writes with the types that they had."""
-        return {k: v.decode() if isinstance(v, Strings) else v for k, v in self.raw_metadata.items()}
-
-    def __getitem__(self, name: str) -> Any:
-        stored = self.stored[name]
-        if isinstance(stored, InFile) and (
-            stored.file.size >= MAP_FROM_BYTES if self._mmap is None else self._mmap
-        ):
-            return stored.mapped()
-        return stored.fetch()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.stored)
-
-    def __len__(self) -> int:
-        return len(self.stored)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial(load, mmap=self._mmap), (self.path.absolute(),)
-
-    def __repr__(self) -> str:
-        return f"<{self.container} model of {len(self)} tensors in {str(self.path)!r}>"
+class _Opened(NamedTuple):
+    container: str
+    files: dict[InputFile, Contents]
 
 
 def refuse_lfs_pointer(file: InputFile) -> None:
@@ -86,96 +52,150 @@ def _read_any(file: InputFile) -> tuple[str, Contents]:
     raise ValueError(f"it is not GGUF, safetensors, .npy or .npz; it begins {start[:16]!r}")
 
 
-def _open(path: Path) -> tuple[str, dict[InputFile, Contents]]:
-    file = InputFile(path)
+def _open(path: Path, keep_open: bool = True) -> _Opened:
+    file = InputFile(path, keep_open)
     try:
         container, contents = _read_any(file)
     except ValueError as error:
         raise ValueError(f"cannot read {path}: {error}") from None
-    return container, {file: contents}
+    return _Opened(container, {file: contents})
 
 
-def _open_shards(paths: Iterable[Path], container: str) -> dict[InputFile, Contents]:
+def _open_all(paths: Sequence[Path], container: str) -> _Opened:
     files = {}
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(errno.ENOENT, "A shard of the model is missing", str(path))
-        found, opened = _open(path)
-        if found != container:
+        opened = _open(path, len(paths) <= _KEPT_OPEN)
+        if opened.container != container:
             raise ValueError(f"{path} is not a {container} file, as the rest of the model is")
-        files.update(opened)
-    return files
+        files.update(opened.files)
+    return _Opened(container, files)
 
 
 def _siblings(path: Path) -> list[Path]:
     """All the shards that a name such as model-00002-of-00003.gguf implies."""
-    if not (match := _SHARD.fullmatch(path.name)) or not 1 <= int(match[2]) <= int(match[3]):
+    if not (match := _SHARD.fullmatch(path.name)) or not int(match[2]) <= int(match[3]) < 1 << 16:
         return [path]
-    stem, _, count, suffix = match.groups()
-    return [path.with_name(f"{stem}-{index + 1:05}-of-{count}{suffix}") for index in range(int(count))]
+    stem, own, count, suffix = match.groups()
+    width = len(own) if own.startswith("0") or count.startswith("0") else 1
+    paths = [path.with_name(f"{stem}{index:0{width}}-of-{count}{suffix}") for index in range(int(count) + 1)]
+    if not paths[0].exists():
+        return paths[1:] or [path]
+    return paths if paths[-1].exists() else paths[:-1]  # from 0: some name the last number, some the count
 
 
-def _open_file(path: Path) -> tuple[str, dict[InputFile, Contents]]:
-    container, files = _open(path)
-    (first,) = files.values()
-    count = first.metadata.get("split.count") if container == "gguf" else None
-    if not isinstance(count, int) or count < 2:
-        return container, files
+def _open_gguf_shards(path: Path, count: int) -> _Opened:
     paths = _siblings(path)
     if len(paths) != count:
         raise ValueError(f"{path} is one of {count} shards; name them as in model-00001-of-{count:05}.gguf")
-    files = _open_shards(paths, container)
-    total = sum(len(contents.tensors) for contents in files.values())
-    for index, (file, contents) in enumerate(files.items()):
-        expected = dict(zip(gguf.SPLIT_KEYS, (index, count, total), strict=True))
-        for key, value in expected.items():
+    opened = _open_all(paths, "gguf")
+    total = sum(len(contents.tensors) for contents in opened.files.values())
+    for index, (file, contents) in enumerate(opened.files.items()):
+        for key, value in zip(gguf.SPLIT_KEYS, (index, count, total), strict=True):
             if contents.metadata.pop(key, value) != value:
                 raise ValueError(f"{file.path} does not fit the other shards: its {key} should be {value}")
-    return container, files
+    return opened
 
 
-def _open_index(path: Path) -> tuple[str, dict[InputFile, Contents]]:
+def _open_index(path: Path) -> _Opened:
     homes = safetensors.read_index(path)
-    files = _open_shards(sorted(set(homes.values())), "safetensors")
-    held = {file.path: contents.tensors for file, contents in files.items()}
+    opened = _open_all(sorted(set(homes.values())), "safetensors")
+    held = {file.path: contents.tensors for file, contents in opened.files.items()}
     for name, home in homes.items():
         if name not in held[home]:
             raise ValueError(f"{path} lists tensor {name!r}, which is not in {home.name}")
-    return "safetensors", files
+    return opened
 
 
-def _open_folder(folder: Path) -> tuple[str, dict[InputFile, Contents]]:
-    def find(pattern: str) -> list[Path]:
-        return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+def _index_that_lists(shard: Path) -> Path | None:
+    for index in sorted(shard.parent.glob("*.safetensors.index*.json")):
+        with suppress(ValueError):  # a damaged one may be another model's
+            if shard in safetensors.read_index(index).values():
+                return index
+    return None
+
+
+def _open_file(path: Path) -> _Opened:
+    """The file, or the whole model of which it is a shard."""
+    if path.suffix == ".json":
+        return _open_index(path)
+    opened = _open(path)
+    if opened.container == "safetensors":
+        if index := _index_that_lists(path):
+            return _open_index(index)
+        return opened if (paths := _siblings(path)) == [path] else _open_all(paths, "safetensors")
+    count = next(iter(opened.files.values())).metadata.get("split.count")
+    return _open_gguf_shards(path, count) if isinstance(count, int) and count > 1 else opened
+
+
+def _open_arrays(paths: list[Path]) -> _Opened:
+    """Where names alone would not tell an .npz's arrays from another file's, they begin with its own."""
+    opened = _open_all(paths, "numpy")
+    uses = Counter(name for contents in opened.files.values() for name in contents.tensors)
+    archives = [file for file in opened.files if file.path.suffix.lower() == ".npz"]
+    for file in archives if len(archives) > 1 or max(uses.values(), default=1) > 1 else ():
+        tensors = opened.files[file].tensors
+        opened.files[file] = Contents({f"{file.path.stem}.{name}": tensors[name] for name in tensors}, {})
+    return opened
+
+
+def _open_folder(folder: Path) -> _Opened:
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
+
+    def ending(*suffixes: str) -> list[Path]:
+        return [path for path in paths if path.suffix.lower() in suffixes]
 
     # In the order that transformers looks, and then the rest.
-    for pattern in ("model.safetensors", "*.safetensors.index.json", "*.safetensors", "*.gguf", "*.npz"):
-        firsts = sorted({_siblings(path)[0] for path in find(pattern)})
-        if len(firsts) > 1:
-            raise ValueError(
-                f"{folder} holds several models; name one of {', '.join(p.name for p in firsts)}"
-            )
-        if firsts and pattern == "*.safetensors":
-            return "safetensors", _open_shards(_siblings(firsts[0]), "safetensors")
-        if firsts:
-            return _open_path(find(pattern)[0])
-    if arrays := find("*.npy"):
-        return "numpy", _open_shards(arrays, "numpy")
-    pickles = find("*.bin") + find("*.pt") + find("*.pth")
+    names = (
+        read_config(folder).get("transformers_weights"),
+        "model.safetensors",
+        "model.safetensors.index.json",
+    )
+    usual = [[path for path in paths if path.name == name] for name in names]
+    indexes = [path for path in paths if _INDEX.fullmatch(path.name)]
+    for found in filter(None, (*usual, indexes, ending(".safetensors"), ending(".gguf"))):
+        shards = set(_siblings(found[0]))
+        if others := [path for path in found if path not in shards]:
+            listed = ", ".join(path.name for path in (found[0], *others))
+            raise ValueError(f"{folder} holds several models; name one of {listed}")
+        return _open_file(found[0])
+    if arrays := ending(".npy", ".npz"):
+        return _open_arrays(arrays)
+    pickles = ending(*_PICKLES)
     advice = f"; {pickles[0].name} is a pickle, which could run code, so convert it" if pickles else ""
     raise ValueError(f"{folder} holds no safetensors, GGUF, .npz or .npy file{advice}")
 
 
-def _open_path(path: Path) -> tuple[str, dict[InputFile, Contents]]:
-    if path.is_dir():
-        return _open_folder(path)
-    return _open_index(path) if path.suffix == ".json" else _open_file(path)
+def _unread(folder: Path, files: Sequence[InputFile]) -> list[Path]:
+    """The files of tensors in `folder` and below it that are not among `files`."""
+    found: set[Path] = set()
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found.update(Path(parent, n) for n in names if n.lower().endswith(_TENSOR_FILES) and n[0] != ".")
+    return sorted(found - {file.path for file in files})
 
 
-def load(path: PathLike, *, mmap: bool | None = None) -> Model:
-    """Opens a GGUF (whole, or any of its shards), safetensors (a file, an index or a folder), .npy or .npz.
+def load(path: PathLike, *, mmap: bool = False) -> Model:
+    """Opens a GGUF or safetensors model (a file, any shard, an index or a folder), or NumPy files.
 
-    Tensors are read-only views of files of 64 MiB or more, and copies otherwise; `mmap` forces either.
+    Each look-up reads a tensor into memory of its own. With `mmap`, it is a read-only view of the file.
     """
-    container, files = _open_path(Path(path))
-    return Model(Path(path), files, container, mmap)
+    path = Path(path)
+    container, files = _open_folder(path) if path.is_dir() else _open_file(path)
+    stored: dict[str, Stored] = {}
+    for file, contents in files.items():
+        for name in filter(stored.__contains__, contents.tensors):
+            raise ValueError(f"tensor {name!r} is in {file.path} and in another file too; name one file")
+        stored.update(contents.tensors)
+    metadata = next(iter(files.values())).metadata if files else {}
+    for contents in files.values():
+        metadata.update({key: value for key, value in contents.metadata.items() if key not in metadata})
+
+    model = Model(path, stored, metadata, files=list(files), container=container)
+    model.mmap, model.reopen = mmap, partial(load, path.absolute(), mmap=mmap)
+    if path.is_dir() and (unread := _unread(path, model.files)):
+        model.unread = unread
+        names = [str(file.relative_to(path)) for file in unread]
+        model.notes.append(f"in the folder, but not part of the model that was read: {some(names, 'file')}")
+    return model

@@ -135,6 +135,14 @@ class Cursor:
         return Strings(length, bytes(self.take(at - start, what)))
 
 
+def is_nested(value: Any) -> bool:
+    """Whether `value` is written as an array of arrays."""
+    if isinstance(value, List):
+        return value.kind == ARRAY
+    is_array = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return is_array and len(value) > 0 and isinstance(value[0], list | tuple | np.ndarray)
+
+
 def encode_string(text: str) -> bytes:
     data = text.encode("utf-8", "surrogateescape")
     return _LENGTH.pack(len(data)) + data

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.arrays import UINT8, Array, Bytes, as_array, contiguous
+from ..core.arrays import FLOAT32, UINT8, Array, Bytes, Floats, as_array, contiguous
+from ..core.decoding import convert, dequantize
 from ..core.packing import PackedTensor
 from ..core.tensor import QTensor
 from .disk import InputFile
@@ -21,7 +22,7 @@ Piece = tuple[int, Callable[[], Bytes]]  # where in the tensor, and what makes t
 
 
 class OpaqueTensor:
-    """The bytes of a GGUF type that pyquant has no kernels for. `pyquant.save` writes them back."""
+    """The bytes of a type that pyquant has no kernels for. `pyquant.save` writes them back."""
 
     def __init__(self, data: Bytes, kind: TensorType, shape: tuple[int, ...]) -> None:
         self.data, self.type, self.shape = data, kind, shape
@@ -37,15 +38,34 @@ class OpaqueTensor:
 Tensor = QTensor | Array | OpaqueTensor
 
 
-def from_bytes(data: Bytes, kind: TensorType, shape: tuple[int, ...]) -> Tensor:
+def from_bytes(data: Bytes, kind: TensorType, shape: tuple[int, ...], *, raw: bool = False) -> Tensor:
+    """With `raw`, bf16 comes as RAW_BFLOAT16."""
     if kind.numpy_name:
-        return np.ndarray(shape, kind.dtype, data.data)
+        return np.ndarray(shape, kind.raw_dtype if raw else kind.dtype, data.data)
     return QTensor(data, kind.name, shape) if kind.has_kernels else OpaqueTensor(data, kind, shape)
 
 
 def to_bytes(tensor: Tensor) -> Bytes:
     data = contiguous(tensor) if isinstance(tensor, np.ndarray) else tensor.data
     return data.reshape(-1).view(UINT8)
+
+
+@cache
+def _values_by_byte(dtype: np.dtype[Any]) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return np.arange(256, dtype=UINT8).view(dtype).astype(FLOAT32)
+
+
+def to_float32(tensor: Tensor) -> Floats:
+    """The values of a tensor of any type, decoded on the caller's thread."""
+    if isinstance(tensor, QTensor):
+        return dequantize(tensor, threads=1)
+    array = np.asarray(tensor)
+    if array.dtype.name.startswith("float8"):
+        return np.asarray(_values_by_byte(array.dtype).take(array.view(UINT8), mode="wrap"))
+    return (
+        convert(array, FLOAT32, threads=1) if type_of_dtype(array.dtype).is_float else array.astype(FLOAT32)
+    )
 
 
 class Layout(NamedTuple):
@@ -56,6 +76,10 @@ class Layout(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1] if self.shape else 1
 
 
 def lay_out(name: str, kind: TensorType, shape: tuple[int, ...]) -> Layout:
@@ -70,6 +94,8 @@ def lay_out(name: str, kind: TensorType, shape: tuple[int, ...]) -> Layout:
 class Stored:
     """A tensor that `fetch` produces whole."""
 
+    keep = False  # its maker quantized it, so a mix leaves it as it is
+
     def __init__(self, layout: Layout, fetch: Callable[[], Tensor]) -> None:
         self.layout, self.fetch = layout, fetch
 
@@ -77,25 +103,62 @@ class Stored:
         data = to_bytes(self.fetch())
         return lambda start, count: data[start : start + count]
 
+    def row_reader(self) -> Callable[[int, int], Any]:
+        """Reads (first, count) rows of the tensor, taken as one matrix. bf16 comes as RAW_BFLOAT16."""
+        read, kind, columns = self.reader(), self.layout.type, self.layout.columns
+        row = kind.nbytes((columns,))
+        return lambda first, count: from_bytes(
+            read(first * row, count * row), kind, (count, columns), raw=True
+        )
+
+    def rows(self, first: int, count: int) -> Any:
+        """One call of `row_reader`, which for a tensor that is not Streamed fetches all of it."""
+        return self.row_reader()(first, count)
+
+    def float32(self) -> Floats:
+        kind, shape, nbytes = self.layout
+        return to_float32(from_bytes(self.reader()(0, nbytes), kind, shape, raw=True))
+
     def pieces(self) -> Iterator[Piece]:
         read, total = self.reader(), self.layout.nbytes
         for start in range(0, total, PIECE_BYTES):
             yield start, partial(read, start, min(PIECE_BYTES, total - start))
 
 
-class InFile(Stored):
-    """A tensor whose bytes lie in a file as they do in memory, so that it can be mapped or read in parts."""
+class Streamed(Stored):
+    """A tensor of which any part can be read, by any thread, without the rest."""
+
+    def __init__(self, layout: Layout, read: Reader) -> None:
+        super().__init__(layout, lambda: from_bytes(read(0, layout.nbytes), *layout[:2]))
+        self._read = read
+
+    def reader(self) -> Reader:
+        return self._read
+
+
+def from_rows(layout: Layout, read_rows: Callable[[int, int], Tensor]) -> Streamed:
+    """The tensor whose (first, count) rows, taken as one matrix, are the bytes that `read_rows` returns."""
+    row = layout.type.nbytes((layout.columns,))
+
+    def read(start: int, count: int) -> Bytes:
+        if not count:
+            return np.empty(0, UINT8)
+        first, skip = divmod(start, row)
+        return to_bytes(read_rows(first, -(-(skip + count) // row)))[skip : skip + count]
+
+    return Streamed(layout, read)
+
+
+class InFile(Streamed):
+    """A tensor whose bytes lie in a file as they do in memory, so that it can be mapped."""
 
     def __init__(self, name: str, layout: Layout, file: InputFile, offset: int) -> None:
         if layout.nbytes and offset + layout.nbytes > file.size:
             end = offset + layout.nbytes
             raise ValueError(f"it is cut short: tensor {name!r} ends at byte {end:,} of {file.size:,}")
         offset = min(offset, file.size)  # an empty tensor may lie anywhere
-        super().__init__(layout, lambda: from_bytes(file.read(offset, layout.nbytes), *layout[:2]))
+        super().__init__(layout, lambda start, count: file.read(offset + start, count))
         self.file, self.offset = file, offset
-
-    def reader(self) -> Reader:
-        return lambda start, count: self.file.read(self.offset + start, count)
 
     def mapped(self) -> Tensor:
         return from_bytes(self.file.view(self.offset, self.layout.nbytes), *self.layout[:2])
@@ -103,6 +166,8 @@ class InFile(Stored):
 
 def in_memory(name: str, value: Any) -> Stored:
     """Whatever a user calls a tensor."""
+    if isinstance(value, Stored):
+        return value
     if isinstance(value, OpaqueTensor):
         return Stored(Layout(value.type, value.shape, value.nbytes), lambda: value)
     if isinstance(value, QTensor | PackedTensor):

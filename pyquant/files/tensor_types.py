@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.arrays import RAW_BFLOAT16, named_dtype
 from ..core.registry import FORMATS, FormatLike
 
 
@@ -17,9 +18,12 @@ class TensorType(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if self.numpy_name and self.numpy_name.startswith(("bfloat", "float8")):
-            import ml_dtypes  # noqa: F401 - teaches NumPy these names
-        return np.dtype(self.numpy_name)
+        return named_dtype(self.numpy_name or "uint8")
+
+    @property
+    def raw_dtype(self) -> np.dtype[Any]:
+        """For values that go straight to a kernel or a file."""
+        return RAW_BFLOAT16 if self.name == "bf16" else self.dtype
 
     @property
     def is_float(self) -> bool:
@@ -54,6 +58,9 @@ _NUMBERS = {  # name: ggml's number, bytes, NumPy's name
     "c64": (None, 8, "complex64"),
     "f8_e4m3": (None, 1, "float8_e4m3fn"),
     "f8_e5m2": (None, 1, "float8_e5m2"),
+    "f8_e4m3fnuz": (None, 1, "float8_e4m3fnuz"),
+    "f8_e5m2fnuz": (None, 1, "float8_e5m2fnuz"),
+    "f8_e8m0": (None, 1, "float8_e8m0fnu"),
 }
 _WITHOUT_KERNELS = {  # name: ggml's number, weights per block, bytes per block
     "q8_1": (9, 32, 36),
@@ -80,7 +87,8 @@ _BY_NUMBER = {kind.ggml_type: kind for kind in TYPES.values()}
 _BY_DTYPE = {kind.numpy_name: kind for kind in TYPES.values()}
 
 # For types that GGUF lacks, one of its own that holds every value.
-WIDER = {"bool": "i8", "u8": "i16", "u16": "i32", "u32": "i64", "f8_e4m3": "f16", "f8_e5m2": "f16"}
+FP8 = ("f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz")
+WIDER = {"bool": "i8", "u8": "i16", "u16": "i32", "u32": "i64", "f8_e8m0": "f32", **dict.fromkeys(FP8, "f16")}
 
 
 def type_of_number(ggml_type: int) -> TensorType:
@@ -89,6 +97,8 @@ def type_of_number(ggml_type: int) -> TensorType:
 
 
 def type_of_dtype(dtype: np.dtype[Any]) -> TensorType:
+    if dtype == RAW_BFLOAT16:
+        return TYPES["bf16"]
     return _BY_DTYPE.get(dtype.name) or TensorType(dtype.name, None, 1, dtype.itemsize, dtype.str)
 
 
@@ -108,4 +118,6 @@ def check_in_gguf(kind: TensorType, what: str) -> None:
             "read the file; use a format such as q4_0 or q3_k, or pickle the QTensor"
         )
     advice = f"; {TYPES[WIDER[kind.name]].numpy_name} holds the same values" if kind.name in WIDER else ""
-    raise TypeError(f"{what} is {kind.dtype}, which GGUF has no type for{advice}")
+    raise TypeError(
+        f"{what} is {kind.dtype if kind.numpy_name else kind.name}, which GGUF has no type for{advice}"
+    )

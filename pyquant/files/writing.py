@@ -1,14 +1,15 @@
 """pyquant.save, and the loop that writes every GGUF: threads each make a piece and write it in its place."""
 
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Protocol
 
+from ..core.threads import for_each
 from . import gguf
 from .disk import Draft, PathLike, atomic_output
-from .loading import Model
+from .model import Model
 from .stored import Layout, Piece, in_memory
 from .tensor_types import check_in_gguf
 
@@ -23,63 +24,46 @@ class Writable(Protocol):
     def pieces(self) -> Iterator[Piece]: ...
 
 
-def _fill(draft: Draft, pieces: Iterator[Piece], threads: int, report: Callable[[int], None]) -> None:
-    """One thread's reading and writing overlap the others' quantizing. Only the caller's thread reports."""
-    taking = threading.Lock()
-    errors: list[BaseException] = []
+class OutputFile:
+    """A GGUF, or one shard of it, laid out and ready to be written."""
 
-    def work(report: Callable[[int], None] | None = None) -> None:
-        try:
-            while not errors:
-                with taking:
-                    piece = next(pieces, None)
-                if piece is None:
-                    return
-                offset, make = piece
-                draft.write(offset, make().data)
-                if report:
-                    report(draft.written)
-        except BaseException as error:
-            errors.append(error)
+    def __init__(
+        self,
+        path: PathLike,
+        tensors: Mapping[str, Writable],
+        metadata: Mapping[str, Any],
+        split: tuple[int, int, int] | None = None,
+    ) -> None:
+        if Path(path).suffix.lower() in (".safetensors", ".npy", ".npz", ".json"):
+            raise ValueError(f"pyquant writes only GGUF, so {path} would be misnamed; end it in .gguf")
+        self.path, self.tensors = path, tensors
+        layouts = {name: tensor.layout for name, tensor in tensors.items()}
+        self.header, self._starts, self.size = gguf.arrange(layouts, metadata, split)
 
-    helpers = [threading.Thread(target=work) for _ in range(min(threads, _MAX_THREADS) - 1)]
-    try:
-        for helper in helpers:
-            helper.start()
-        work(report)
-    except BaseException as error:
-        errors.append(error)
-    for helper in helpers:
-        if helper.is_alive():
-            helper.join()
-    if errors:
-        raise errors[0]
-    report(draft.written)
+    def pieces(self) -> Iterator[Piece]:
+        for start, tensor in zip(self._starts, self.tensors.values(), strict=True):
+            yield from ((start + offset, make) for offset, make in tensor.pieces())
 
 
-def write_gguf(
-    path: PathLike,
-    tensors: Mapping[str, Writable],
-    metadata: Mapping[str, Any],
-    threads: int = 1,
-    progress: Progress | None = None,
-) -> int:
-    """Returns the file's size."""
-    if Path(path).suffix.lower() in (".safetensors", ".npy", ".npz"):
-        raise ValueError(f"pyquant writes only GGUF, so {path} would be misnamed; end it in .gguf")
-    layouts = {name: tensor.layout for name, tensor in tensors.items()}
-    header, starts, size = gguf.arrange(layouts, metadata)
-    total = sum(layout.nbytes for layout in layouts.values())
-    pieces = (
-        (start + offset, make)
-        for start, tensor in zip(starts, tensors.values(), strict=True)
-        for offset, make in tensor.pieces()
-    )
-    with atomic_output(path, size) as draft:
-        _fill(draft, pieces, threads, lambda done: progress(done, total) if progress else None)
-        # Last, so that what a crash leaves behind cannot pass for a model.
-        draft.write(0, header)
-    return size
+def write_files(files: Sequence[OutputFile], threads: int = 1, progress: Progress | None = None) -> None:
+    """No file appears until all are whole. One thread's reading and writing overlap the others' work."""
+    total = sum(tensor.layout.nbytes for file in files for tensor in file.tensors.values())
+
+    def write(job: tuple[Draft, Piece]) -> None:
+        draft, (offset, make) = job
+        draft.write(offset, make().data)
+
+    def report() -> None:
+        if progress:
+            progress(sum(draft.written for draft in drafts), total)
+
+    with ExitStack() as outputs:
+        drafts = {outputs.enter_context(atomic_output(file.path, file.size)): file for file in files}
+        jobs = ((draft, piece) for draft, file in drafts.items() for piece in file.pieces())
+        for_each(write, jobs, min(threads, _MAX_THREADS), report)
+        report()
+        for draft, file in drafts.items():
+            draft.write(0, file.header)  # last, so that what a crash leaves behind cannot pass for a model
 
 
 def save(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> None:
@@ -93,12 +77,13 @@ def save(path: PathLike, tensors: Mapping[str, Any], metadata: Mapping[str, Any]
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name is a string, not {name!r}")
     if isinstance(tensors, Model):
-        stored, metadata = tensors.stored, tensors.metadata if metadata is None else metadata
+        stored, metadata = tensors.stored, tensors.raw_metadata if metadata is None else metadata
     else:
         stored = {name: in_memory(name, value) for name, value in tensors.items()}
     layouts = {name: tensor.layout for name, tensor in stored.items()}
     for name, layout in layouts.items():
         check_in_gguf(layout.type, f"tensor {name!r}")
-    for note in gguf.beyond_ggml(layouts):
+    file = OutputFile(path, stored, metadata or {})
+    for note in gguf.beyond_ggml(layouts, metadata or {}):
         warnings.warn(note, stacklevel=2)
-    write_gguf(path, stored, metadata or {})
+    write_files([file])

@@ -11,12 +11,12 @@ from ..core.arrays import FLOAT32, Array, as_array
 from ..core.decoding import convert, dequantize
 from ..core.registry import FormatLike
 from ..core.tensor import QTensor
+from ..core.text import some
 from ..core.threads import default_threads
-from ..files import Report, load, plan, quantize_file
+from ..files import load
 from ..files.disk import PathLike
-from ..files.planning import some
-from ..files.quantizing import check_not_input
 from ..files.writing import Progress
+from ..quantizing import Report, plan, quantize_file
 from .gguf_names import row_order, tensor_names
 from .layerwise import find_blocks, quantize_in_turn
 from .loading import load_model, load_tokenizer
@@ -73,7 +73,7 @@ def quantize_calibrated(
             "calibrating needs text: chunks must be 1 or more, and without a file so must samples"
         )
     file, advance = load(source), progress or (lambda done, total: None)
-    check_not_input(target, file, text, options.get("imatrix"))
+    file.check_target(target, text, options.get("imatrix"))
     if file.container != "gguf":
         raise ValueError(
             f"calibrating needs a GGUF; make one of {source} with llama.cpp's convert_hf_to_gguf.py"

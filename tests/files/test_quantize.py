@@ -13,7 +13,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import pyquant
-from pyquant.files import converting, plan
+from pyquant.files import plan
+from pyquant.quantizing import converting
 
 from . import generated
 
@@ -97,9 +98,8 @@ def test_the_command_reports_fallbacks(cli, folder, target):
     "words, cause",
     [
         ("OUT", "give a --type"),
-        ("q4_0", "name the file to write"),
         ("out.safetensors q4_0", "writes only GGUF"),
-        ("OUT iq2_xxs", "cannot write the type 'iq2_xxs'"),
+        ("OUT q8_k", "cannot write the type 'q8_k'"),
         ("OUT q4_0 --type q8_0", "one word too many"),
         ("OUT q4_0 --method best", "unknown method"),
         ("OUT q4_0 --embedding-type q4_k_m", "not a type for one tensor"),
@@ -153,7 +153,7 @@ def test_from_safetensors(tmp_path, target, weights, cli):
     expected |= {f"model.layers.0.{part}.weight": kind for part, kind in parts.items()}
     tensors = {**dict.fromkeys(expected, weights), "mask": np.tri(32, dtype=bool)}
     save_file(tensors, tmp_path / "model.safetensors")
-    assert "llama.cpp needs its own converter" in cli("quantize", tmp_path, target, "--type", "q4_k_m").out
+    assert "tensors keep their names" in cli("quantize", tmp_path, target, "--type", "q4_k_m").out
     written = {t.name: t.tensor_type.name.lower() for t in gguf.GGUFReader(target).tensors}
     assert written == {**expected, "mask": "i8"}
     np.testing.assert_array_equal(pyquant.load(target)["mask"], tensors["mask"])
@@ -171,7 +171,7 @@ def test_encoded_tensors_are_written_as_given(model, target, weights):
 
 
 @pytest.mark.parametrize("text", [[], ["notes.txt"]])
-def test_calibrate_hands_over_to_the_torch_floor(model, target, cli, monkeypatch, text):
+def test_calibrate_hands_over_to_the_torch_layer(model, target, cli, monkeypatch, text):
     calls = []
 
     def quantize_calibrated(source, target, kind, text, **options):
