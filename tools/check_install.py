@@ -6,6 +6,8 @@ import sysconfig
 from importlib import import_module, metadata
 from pathlib import Path
 
+import numpy as np
+
 import pyquant
 from pyquant.cli import COMMANDS
 
@@ -19,6 +21,10 @@ for name in pyquant.__all__:
     getattr(pyquant, name)
 for command in COMMANDS:
     import_module(f"pyquant.cli.{command}")
+
+# This call reads NumPy's objects in C, and their layout depends on the kind of Python.
+ones = np.ones(4096, np.float32)
+assert pyquant.vec_dot_q4_0(pyquant.quantize(ones, "q4_0").data, ones) == ones.size
 
 # Every CPU that wheels are built for has a vector path.
 best = pyquant.isas()[0]

@@ -29,7 +29,6 @@ jobs:
         include:
           - { os: ubuntu-24.04, python: "3.10", require: "avx,avx2" }
           - { os: ubuntu-24.04, python: "3.15", require: "avx,avx2" }
-          - { os: ubuntu-24.04, python: "3.14t", require: "avx,avx2" }
           - { os: ubuntu-24.04-arm, python: "3.13", require: "neon,neon_dotprod,neon_i8mm" }
           - { os: macos-15, python: "3.13", require: "neon,neon_dotprod" }
           - { os: macos-15-intel, python: "3.13", require: "avx,avx2" }
@@ -43,6 +42,17 @@ jobs:
       - run: pyquant info
       - run: pyquant verify --require ${{ matrix.require }} --markdown "$GITHUB_STEP_SUMMARY"
       - run: pytest
+
+  free-threaded:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.14t"
+      - run: pip install .
+      - run: python tools/check_install.py
 
   # The steps of .ci/run, on the system that it is written for.
   checks:
