@@ -19,8 +19,8 @@ COMMANDS = {
     "inspect": "list a model file's metadata and tensors, and check its scales",
     "stats": "show what quantizing a model would cost, tensor by tensor",
     "compare": "say whether two sets of tensors match, and where they first differ",
-    "calibrate": "observe a model on some text, for an importance matrix and activation scales",
-    "perplexity": "measure what quantizing costs a language model",
+    "calibrate": "write an importance matrix for `quantize --imatrix`, by watching a model on text",
+    "perplexity": "tabulate the size, perplexity and KL divergence of GGUFs or of mixes",
 }
 
 

@@ -58,7 +58,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("choosing codes").add_argument
     add("--method", help=f"for the formats that it suits: {', '.join(METHODS)}")
-    add("--imatrix", metavar="FILE", help="importance, from `pyquant calibrate` or llama-imatrix")
+    add(
+        "--imatrix",
+        metavar="FILE",
+        help="weigh errors by this importance matrix, from `pyquant calibrate` or llama-imatrix (quick)",
+    )
     add("--include-weights", metavar="PART", action="append", help="use importance only for names with this")
     add("--exclude-weights", metavar="PART", action="append", help="use no importance for names with this")
 

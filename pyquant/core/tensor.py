@@ -49,6 +49,11 @@ class Quantized(Blocks):
     def __matmul__(self, x: Any) -> Floats:
         if type(x) is ndarray and x.ndim == 1:
             return linear(x, self)
+        if isinstance(x, Blocks | Transposed):
+            raise TypeError(
+                "both sides of @ are quantized; pyquant.vec_dot(a, b) multiplies two rows, and for matrices "
+                "call pyquant.dequantize on one side"
+            )
         return weights_times(self, x)
 
     def __rmatmul__(self, x: Any) -> Floats:
@@ -203,6 +208,8 @@ def _join(function: Callable[..., Bytes], tensors: Sequence[Any], *axis: Any, **
 
 
 def _append(function: Callable[..., Bytes], arr: Any, values: Any, axis: int | None = None) -> QTensor:
+    if axis is None:
+        raise ValueError("np.append would flatten the rows; give axis=0, or use np.vstack")
     return _join(np.concatenate, (arr, values), axis)
 
 

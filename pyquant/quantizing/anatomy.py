@@ -83,7 +83,7 @@ class Anatomy:
         # llama.cpp counts each pass through a looped stack, and the layer that picks an adapter.
         if self.architecture == "nanbeige":
             self.layer_count *= self._number("num_loops", 1)
-        if self.architecture == "granite-switch":
+        if self.architecture == "graniteswitch":
             self.layer_count += 1
 
     def _number(self, key: str, default: int) -> int:

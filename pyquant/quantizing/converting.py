@@ -52,7 +52,7 @@ class Converted:
     def _make(self, read: Reader, first: int, shape: tuple[int, ...], importance: Floats | None) -> Bytes:
         old, new = self._source.layout.type, self.layout.type
         piece = from_bytes(read(old.nbytes((first,)), old.nbytes(shape)), old, shape, raw=True)
-        if not new.is_float and not new.has_kernels:
+        if new.numpy_name and not new.is_float:
             return to_bytes(np.asarray(piece, new.dtype))
         values = piece if isinstance(piece, np.ndarray) and piece.dtype in DTYPE_IDS else to_float32(piece)
         if new.has_kernels:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import mmap
 import operator
 import pickle
@@ -157,3 +158,53 @@ def test_a_mapped_file_cannot_be_closed_under_it(q, tmp_path):
     assert_array_equal(wrapped[1] @ np.ones(64), q[1] @ np.ones(64))
     del wrapped
     mapped.close()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a, b: np.concatenate([a, b]),
+        lambda a, b: np.concatenate((a, b), -1),
+        lambda a, b: np.vstack([a[0], b[1][2]]),
+        lambda a, b: np.hstack([a, b]),
+        lambda a, b: np.stack([a, b], axis=1),
+        lambda a, b: np.append(a, b, axis=0),
+        lambda a, b: np.take(a, [3, 0], axis=1),
+        lambda a, b: np.delete(a, 1, axis=0),
+        lambda a, b: a[np.array([[2, -1], [0, 0]])],
+    ],
+)
+def test_numpy_moves_blocks_without_decoding_them(q, normal, call):
+    other = quantize(normal(3, 4, 64), "q4_0")
+    result = call(q, other)
+    assert type(result) is QTensor
+    assert_array_equal(dequantize(result), call(dequantize(q), dequantize(other)), strict=True)
+
+
+def test_packed_rows_can_be_appended_to(normal):
+    q = quantize(normal(40, 64), "q4_0")
+    assert_array_equal(np.vstack([pack(q[:33]), q[33:]]).data, q.data)
+    assert (np.shape(q), np.ndim(pack(q)), np.size(q, 1), np.shape(q.T)) == ((40, 64), 2, 64, (64, 40))
+
+
+@pytest.mark.parametrize(
+    "call, error, advice",
+    [
+        (lambda q: np.save(io.BytesIO(), q), TypeError, "pyquant.save"),
+        (lambda q: np.savez(io.BytesIO(), w=pack(q)), TypeError, "pyquant.save"),
+        (lambda q: np.dot(np.ones(64), q.T), TypeError, "multiply with @"),
+        (lambda q: np.mean(q), TypeError, "pyquant.dequantize"),
+        (lambda q: np.vstack([q, np.ones(64)]), TypeError, "pyquant.quantize them"),
+        (lambda q: np.vstack([q, q], dtype=np.float32), TypeError, "no dtype"),
+        (lambda q: np.vstack([q, quantize(np.ones(64), "q8_0")]), ValueError, "q4_0 and q8_0"),
+        (lambda q: np.vstack([q, quantize(np.ones(32), "q4_0")]), ValueError, r"\(4, 64\), \(32,\)"),
+        (lambda q: np.stack([q, q], -1), ValueError, "whole rows"),
+        (lambda q: np.take(q, [1]), ValueError, "whole rows"),
+        (lambda q: np.append(q, q), ValueError, "axis"),
+        (lambda q: q[0] @ q[1], TypeError, "pyquant.vec_dot"),
+        (lambda q: q @ q.T, TypeError, "both sides"),
+    ],
+)
+def test_what_numpy_cannot_do_without_decoding_is_refused(q, call, error, advice):
+    with pytest.raises(error, match=advice):
+        call(q[0])

@@ -2,18 +2,22 @@
 
 import errno
 import itertools
+import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import pyquant
 from pyquant.files import disk
 
 from ..fuzz import fuzz_readers
+from . import generated
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX links, limits and signals")
 
@@ -122,3 +126,73 @@ def test_a_file_cut_short_after_loading(model):
 @pytest.mark.parametrize("reader", fuzz_readers.READERS)
 def test_damaged_files_are_refused_or_usable(tmp_path, reader):
     assert set(itertools.islice(fuzz_readers.cases(reader, tmp_path, seed=0), 500)) == {True, False}
+
+
+def test_a_tensor_outlives_its_file_being_rewritten_from_it(tmp_path, write_with_gguf):
+    weights = np.arange(17 << 20, dtype=np.float32)  # 68 MiB: no size makes mapping the default
+    pyquant.save(path := tmp_path / "theirs.gguf", {"w": weights})
+    write_with_gguf({"w": pyquant.load(path)["w"]})
+    assert np.array_equal(pyquant.load(path)["w"], weights)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json", "tokenizer.model", "README"])
+def test_the_target_may_not_be_part_of_the_checkpoint(tmp_path, weights, cli, name):
+    save_file({"w": weights}, tmp_path / "part.safetensors")
+    (tmp_path / name).write_text(json.dumps({"weight_map": {"w": "part.safetensors"}}))
+    before = snapshot(tmp_path)
+    for source in (tmp_path, tmp_path / "part.safetensors"):
+        assert (
+            "would be lost" in cli("quantize", source, tmp_path / name, "q4_0", "--keep-names", status=2).err
+        )
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can give a file away")
+def test_a_target_keeps_its_owner(target, either_draft):
+    target.touch(0o640)
+    os.chown(target, 1234, 4321)
+    pyquant.save(target, {})
+    status = target.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (1234, 4321, 0o640) and status.st_size
+
+
+def test_no_shard_is_left_if_one_fails(tmp_path, target):
+    source = generated.arguments("split q4_0", tmp_path, target)[0]
+    before = snapshot(tmp_path)
+
+    def fail_late(done, total):
+        if done > 0.9 * total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        pyquant.quantize_file(source, target, "q4_0", keep_split=True, progress=fail_late)
+    with pytest.raises(ValueError, match="is the input"):
+        pyquant.quantize_file(source, tmp_path / "split.gguf", "q4_0", keep_split=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs ulimit -v")
+def test_many_threads_in_little_address_space(model, target, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    code = "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (300_000 << 10,) * 2)"
+    code += "; import pyquant.cli; sys.exit(pyquant.cli.main())"
+    done = run_python(code, "quantize", model, target, "q4_0", "--threads", "48")
+    assert (done.returncode, done.stderr) == (0, "") and len(pyquant.load(target)) == len(pyquant.load(model))
+
+
+def test_threads_that_cannot_start_are_done_without(model, target, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    pyquant.quantize_file(model, alone := target.with_name("alone.gguf"), "q4_0", threads=1)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    pyquant.quantize_file(model, target, "q4_0", threads=8)
+    assert target.read_bytes() == alone.read_bytes()
+
+
+def test_running_out_of_memory_is_no_failed_check(model, cli, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(disk, "empty", refuse)
+    assert cli("inspect", model, status=2).err == "pyquant inspect: out of memory\n"

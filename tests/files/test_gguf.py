@@ -63,7 +63,8 @@ def test_every_type_of_metadata_passes_through_unchanged(write_with_gguf, weight
     model = pyquant.load(path)
     assert model.metadata["INT16"] == 7 and model.metadata["STRINGs"] == ["naïve\0"] * 3
     assert json.loads(json.dumps(model.metadata)) == model.metadata
-    pyquant.save(target, dict(pickle.loads(pickle.dumps(model))), {**model.metadata})
+    with pytest.warns(UserWarning, match="cannot load metadata with lists of lists"):
+        pyquant.save(target, dict(pickle.loads(pickle.dumps(model))), {**model.metadata})
     assert target.read_bytes() == path.read_bytes()
 
 

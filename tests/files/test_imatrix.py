@@ -39,7 +39,7 @@ def test_writes_what_llama_cpp_asks_for(target):
 
 def test_a_missing_entry_is_reported_before_any_work(model, target, recwarn):
     def progress(done, total):
-        assert "no entry for 11 tensors (blk.0.attn_k.weight" in str(recwarn[0].message)
+        assert "no entry for 13 tensors (blk.0.attn_k.weight" in str(recwarn[0].message)
 
     report = pyquant.quantize_file(model, target, "q4_0", imatrix={NAME: np.ones(256)}, progress=progress)
     assert [name for name, choice in report.tensors.items() if choice.has_importance] == [NAME]

@@ -42,3 +42,12 @@ def test_a_files_text_stays_text(cli, target, weights):
         printed = cli(*words).out
         assert "\x1b" not in printed and r"[red]\x1b[2J\udcff" in printed
         assert text in json.loads(cli(*words, "--json").out)["tensors"]
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_a_name_that_the_terminal_cannot_show_is_escaped(target, fresh_python, encoding):
+    q = pyquant.quantize(np.ones((2, 32)), "q4_0")
+    q.data[0, :2] = 255
+    pyquant.save(target, {"вес": q})
+    code = f"import pyquant.cli; assert pyquant.cli.main(['inspect', {str(target)!r}]) == 1"
+    assert fresh_python(code, PYTHONIOENCODING=encoding).count(r"\u0432\u0435\u0441") == 2

@@ -1,6 +1,7 @@
 """safetensors, .npy and .npz."""
 
 import json
+import os
 import pickle
 import struct
 import zipfile
@@ -106,3 +107,108 @@ def test_an_npy_header_that_holds_the_wrong_things_is_refused(header, tmp_path):
     path.write_bytes(b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header.encode() + bytes(4))
     with pytest.raises(ValueError, match=r"cannot read .*odd\.npy"):
         pyquant.load(path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"],
+        ["model-00000-of-00001.safetensors", "model-00001-of-00001.safetensors"],
+        ["model-00001-of-000002.safetensors", "model-00002-of-000002.safetensors"],
+        ["model-1-of-2.fp16.safetensors", "model-2-of-2.fp16.safetensors"],
+        ["layers.safetensors", "head.safetensors"],
+    ],
+)
+def test_any_shard_opens_the_whole_model(tmp_path, weights, names):
+    homes = dict(zip("ab", names, strict=True))
+    for name, home in homes.items():
+        save_file({name: weights}, tmp_path / home)
+    if "-of-" not in names[0]:
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    for home in names:
+        assert sorted(pyquant.load(tmp_path / home)) == ["a", "b"]
+
+
+def test_a_shard_alone_is_refused(tmp_path, weights):
+    save_file({"a": weights}, shard := tmp_path / "model-00001-of-00003.safetensors")
+    with pytest.raises(FileNotFoundError, match="00002-of-00003"):
+        pyquant.load(shard)
+
+
+def test_a_folder_opens_what_transformers_would_and_names_the_rest(tmp_path, weights, target, cli):
+    for stem in ("consolidated", "model"):
+        save_file({stem: weights}, tmp_path / f"{stem}-1.safetensors")
+        index = {"weight_map": {stem: f"{stem}-1.safetensors"}}
+        (tmp_path / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
+    (tmp_path / "dumps").mkdir()
+    np.save(tmp_path / "dumps" / "x.npy", weights)
+    model = pyquant.load(tmp_path)
+    assert list(model) == ["model"]
+    assert model.unread == [tmp_path / "consolidated-1.safetensors", tmp_path / "dumps" / "x.npy"]
+    for words in (("inspect", tmp_path), ("quantize", tmp_path, target, "q4_0")):
+        assert "2 files (consolidated-1.safetensors, " in cli(*words).out
+    (tmp_path / "config.json").write_text('{"transformers_weights": "consolidated.safetensors.index.json"}')
+    assert list(pyquant.load(tmp_path)) == ["consolidated"]
+
+
+def test_every_numpy_file_of_a_folder_is_loaded(tmp_path, weights):
+    np.savez(tmp_path / "inputs.npz", x=weights)
+    np.save(tmp_path / "y.npy", weights)
+    assert list(pyquant.load(tmp_path)) == ["x", "y"]
+    np.savez(tmp_path / "outputs.npz", x=-weights)
+    np.testing.assert_equal(
+        dict(pyquant.load(tmp_path)), {"inputs.x": weights, "outputs.x": -weights, "y": weights}
+    )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs ulimit -n")
+def test_more_dumps_than_file_descriptors(tmp_path, fresh_python):
+    for index in range(100):
+        np.save(tmp_path / f"{index}.npy", np.int32(index))
+    assert fresh_python("""
+        import os, resource, pyquant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        models = pyquant.load("."), pyquant.load(".", mmap=True)
+        os.chdir("/")
+        print(sum(int(model[name]) for model in models for name in model))
+    """) == str(2 * sum(range(100)))
+
+
+def write_by_hand(path, entries, data):
+    header = {
+        name: dict(zip(("dtype", "shape", "data_offsets"), entries[name], strict=True)) for name in entries
+    }
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return path
+
+
+def test_safetensors_types_that_numpy_lacks(tmp_path):
+    entries = {"exponent": ("F8_E8M0", [1], [0, 1]), "amd": ("F8_E4M3FNUZ", [1], [1, 2])}
+    entries |= {
+        "wide": ("F8_E5M2FNUZ", [1], [2, 3]),
+        "four": ("F4", [1, 2], [3, 4]),
+        "new": ("F3", [8], [4, 7]),
+    }
+    model = pyquant.load(write_by_hand(tmp_path / "m.safetensors", entries, b"\x81\x40\x40\x21abc"))
+    assert [float(model[name][0]) for name in ("exponent", "amd", "wide")] == [4, 1, 1]
+    assert (model["four"].format, model["four"].shape, model["four"].data.tolist()) == ("f4", (1, 2), [0x21])
+    assert model["new"].data.tobytes() == b"abc"
+    with pytest.raises(TypeError, match="'four' is f4, which GGUF has no type for"):
+        pyquant.save(tmp_path / "out.gguf", {"four": model["four"]})
+
+
+@pytest.mark.parametrize(
+    "second, cause",
+    [
+        (("U8", [2], [1, 3]), "overlap"),
+        (("U8", [1], [3, 4]), "gap"),
+        (("U8", [1], [2, 3]), "belong to no tensor"),
+        (("F32", [2], [2, 4]), "do not agree"),
+        (("U8", [2.0], [2, 4]), "do not agree"),
+        (("U8", [4], [2, 6]), "cut short"),
+    ],
+)
+def test_a_safetensors_header_that_contradicts_itself(tmp_path, second, cause):
+    with pytest.raises(ValueError, match=cause):
+        pyquant.load(write_by_hand(tmp_path / "m", {"a": ("U8", [2], [0, 2]), "b": second}, bytes(4)))

@@ -1,6 +1,7 @@
 """quantize_file and the quantize command."""
 
 import json
+import pickle
 import sys
 import tracemalloc
 import types
@@ -14,7 +15,7 @@ from safetensors.numpy import save_file
 
 import pyquant
 from pyquant.files import plan
-from pyquant.quantizing import converting
+from pyquant.quantizing import converting, quantized
 
 from . import generated
 
@@ -27,10 +28,16 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("generated")
 
 
-@pytest.mark.parametrize("case", generated.CASES)
+@pytest.mark.parametrize("case", [case for case in generated.CASES if case in PEER])
 def test_writes_what_llama_quantize_wrote(cli, folder, target, case):
-    cli("quantize", *generated.arguments(case, folder, target))
-    assert generated.digest(pyquant.load(target)) == PEER[case]
+    cli("quantize", *generated.for_pyquant(generated.arguments(case, folder, target)))
+    assert generated.digest(pyquant.load(generated.written(target))) == PEER[case]
+
+
+@pytest.mark.parametrize("case", generated.PLANS)
+def test_chooses_the_types_that_llama_quantize_chose(cli, folder, target, case):
+    tensors = json.loads(cli("quantize", "--json", *generated.arguments(case, folder, target)).out)["tensors"]
+    assert generated.digest_of_types({name: tensors[name]["type"] for name in tensors}) == PEER[case]
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -104,6 +111,13 @@ def test_the_command_reports_fallbacks(cli, folder, target):
         ("OUT q4_0 --method best", "unknown method"),
         ("OUT q4_0 --embedding-type q4_k_m", "not a type for one tensor"),
         ("OUT q4_0 --tensor-type (=q8_0", "not a regular expression"),
+        ("OUT q4_0 --tensor-type [[:digits:]]=q8_0", "no class is called"),
+        ("OUT q4_0 --prune-layers 2", "no layer 2"),
+        ("OUT q4_0 --prune-layers 0,1", "every layer"),
+        ("OUT q4_0 --include-weights a", "entries of an --imatrix"),
+        ("OUT q4_0 --include-weights a --exclude-weights b", "not both"),
+        ("OUT q4_0 --max-buffer-size 0", "1 MiB or more"),
+        ("OUT 4", "cannot write the type '4'"),
         ("OUT q4_0 --threads -1", "threads must be"),
     ],
 )
@@ -184,3 +198,87 @@ def test_calibrate_hands_over_to_the_torch_layer(model, target, cli, monkeypatch
     cli("quantize", model, model, "q4_0", "--calibrate", *text, status=2)
     assert "q6_k" not in cli("quantize", model, target, "q4_0", "--pure", "--calibrate", *text).out
     assert calls == (text or [None])
+
+
+def test_edits_to_the_metadata_are_kept(model, target):
+    loaded = pyquant.load(model)
+    loaded.metadata["general.name"] = "renamed"
+    del loaded.metadata["llama.vocab_size"]
+    for source in (loaded, pickle.loads(pickle.dumps(loaded))):
+        pyquant.quantize_file(source, target, "q4_0")
+        written = pyquant.load(target).metadata
+        assert written["general.name"] == "renamed" and "llama.vocab_size" not in written
+
+
+@pytest.mark.parametrize("metadata, kind", [({}, "bf16"), ({"general.architecture": "llama"}, "f16")])
+def test_bf16_that_fits_no_block_is_rounded_only_where_llama_quantize_would(
+    tmp_path, weights, metadata, kind
+):
+    pyquant.save(
+        source := tmp_path / "in.gguf", {"a.weight": weights[:, :40].astype(ml_dtypes.bfloat16)}, metadata
+    )
+    choice = plan(source, "q4_k_m")["a.weight"]
+    assert (choice.type, choice.fallback_from) == (kind, "q4_k")
+
+
+def test_bf16_is_quantized_without_ml_dtypes(tmp_path, weights, fresh_python):
+    tensors = dict.fromkeys(
+        ("a.weight", "b.weight", "c.weight", "a.bias"), weights.astype(ml_dtypes.bfloat16)
+    )
+    save_file(tensors, tmp_path / "in.safetensors")
+    fresh_python("""
+        import sys, pyquant.cli
+        words = "quantize in.safetensors out.gguf q4_0 --tensor-type ^b=f16 --tensor-type ^c=bf16".split()
+        assert pyquant.cli.main(words) == 0 and "ml_dtypes" not in sys.modules
+    """)
+    np.testing.assert_array_equal(
+        pyquant.load(tmp_path / "out.gguf")["b.weight"], tensors["b.weight"].astype("f2")
+    )
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "f16"])
+def test_a_bad_bf16_weight_is_named(tmp_path, target, weights, kind):
+    weights[2, 5] = np.nan
+    pyquant.save(source := tmp_path / "in.gguf", {"w": weights.astype(ml_dtypes.bfloat16)})
+    with pytest.raises(ValueError, match=r"'w' holds nan at \[2, 5\]"):
+        pyquant.quantize_file(source, target, kind)
+
+
+@pytest.mark.parametrize(
+    "kind, name", [("q4_k_m", "Q4_K_M"), ("15", "Q4_K"), ("7", "Q8_0"), ("copy", "COPY")]
+)
+def test_with_no_target_it_writes_where_llama_quantize_does(model, cli, kind, name):
+    cli("quantize", model, kind, "2")
+    assert len(pyquant.load(model.with_name(f"ggml-model-{name}.gguf"))) == len(pyquant.load(model))
+
+
+def test_a_type_that_needs_importance_says_how_to_get_it(model, target, cli):
+    assert "`pyquant calibrate" in cli("quantize", model, target, "q2_k_s", status=2).err
+    assert "needs importance" in cli("quantize", model, "q2_k_s", "--dry-run").out
+    words = "--imatrix", model.with_suffix(".imatrix"), "--exclude-weights", "blk.1.attn_k"
+    assert "1 tensor (blk.1.attn_k.weight)" in cli("quantize", model, target, "q2_k_s", *words, status=2).err
+
+
+def test_pruning_shortens_what_is_listed_by_layer(model, target):
+    loaded = pyquant.load(model)
+    loaded.metadata["llama.attention.head_count_kv"] = [4, 2]
+    report = pyquant.quantize_file(loaded, target, "f16", prune_layers=[0])
+    written = pyquant.load(target)
+    assert written.metadata["llama.attention.head_count_kv"] == [2] and "pruned: 8 tensors" in report.notes[0]
+    np.testing.assert_array_equal(written["blk.0.attn_q.weight"], loaded["blk.1.attn_q.weight"])
+
+
+def test_assigned_types_replace_the_mix_and_yield_to_options(model):
+    assigned = {f"blk.0.attn_{part}.weight": "q5_k" for part in "qkv"} | {"output.weight": "q4_0"}
+    report = pyquant.quantize_file(
+        model, None, None, assigned=assigned, tensor_types={"attn_k": "f16"}, dry_run=True
+    )
+    assert report.type == "q5_k_m"
+    assert [report.tensors[name].type for name in assigned] == ["q5_k", "f16", "q5_k", "q4_0"]
+
+
+def test_quantized_is_the_file_without_the_file(model, target):
+    report = pyquant.quantize_file(model, target, "q3_k_m")
+    lazy, planned = quantized(model, "q3_k_m")
+    pyquant.save(again := target.with_name("again.gguf"), dict(lazy), lazy.metadata)
+    assert again.read_bytes() == target.read_bytes() and planned == report._replace(target=None)

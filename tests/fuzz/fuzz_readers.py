@@ -36,7 +36,9 @@ def gguf_seeds(path):
     model |= {"a.attention.head_count": [4, 2], "a.attention.head_count_kv": 1}
     values = {"words": ["a", "", "é"], "nest": [[[1.5]], ["x"], []], "b": [True], "d": np.float64(1)}
     for contents, metadata in ((tensors, model), (tensors, {}), ({}, values)):
-        pyquant.save(path, contents, metadata)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            pyquant.save(path, contents, metadata)
         yield path.read_bytes()
 
 
