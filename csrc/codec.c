@@ -1,4 +1,4 @@
-// Quantize, dequantize, convert and pack: finding the kernel and sharing out the work.
+// Quantize, dequantize and convert: finding the kernel and sharing out the work.
 #include "kernels.h"
 #include "threads.h"
 
@@ -10,7 +10,7 @@ enum {
 typedef struct {
     const pq_layout *f;
     const pq_format_kernels *kernels;
-    const pq_kernels *converter;
+    const pq_common_kernels *converter;
     const uint8_t *in;
     uint8_t *out;
     pq_dtype from, to;
@@ -42,7 +42,7 @@ int64_t pq_quantize(int isa, int format, const pq_rule *rule, const void *x, pq_
         columns = f->size;
     }
     quantize_job job;
-    job.codec = (codec_job){f, kernels_for(isa, format, PQ_OP_QUANTIZE), NULL, x, out, dtype, dtype, columns};
+    job.codec = (codec_job){f, format_kernels(isa, format), NULL, x, out, dtype, dtype, columns};
     job.rule = rule;
     threads = (int)min_size(threads, MAX_THREADS);
     for (int i = 0; i < threads; i++) job.first_bad[i] = NO_BLOCK;
@@ -73,16 +73,12 @@ static void decode_weights(void *context, size_t first, size_t count, int worker
 
 void pq_dequantize(int isa, int format, const void *data, size_t blocks, void *out, pq_dtype dtype,
                    int threads) {
-    codec_job job = {&pq_layouts[format],
-                     kernels_for(isa, format, PQ_OP_DEQUANTIZE),
-                     pq_table_for(isa, format, PQ_OP_CONVERT),
-                     data,
-                     out,
+    codec_job job = {&pq_layouts[format], format_kernels(isa, format), common_kernels(isa), data, out,
                      .to = dtype};
     pq_parallel(decode_weights, &job, blocks * job.f->size, GRAIN, threads);
 }
 
 void pq_convert(int isa, const void *x, pq_dtype from, size_t count, void *out, pq_dtype to, int threads) {
-    codec_job job = {NULL, NULL, pq_table_for(isa, 0, PQ_OP_CONVERT), x, out, from, to, 0};
+    codec_job job = {NULL, NULL, common_kernels(isa), x, out, from, to, 0};
     pq_parallel(decode_weights, &job, count, GRAIN, threads);
 }

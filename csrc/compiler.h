@@ -53,7 +53,12 @@ INLINE int lowest_bit(uint64_t bits) {
 }
 
 INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
+INLINE size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
+INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INLINE int max_int(int a, int b) { return a > b ? a : b; }
 INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+
+INLINE size_t round_up(size_t a, size_t multiple) { return divide_up(a, multiple) * multiple; }
 
 #define DEFINE_UNALIGNED(name, type)                                                                         \
     INLINE type read_##name(const void *p) {                                                                 \

@@ -47,16 +47,10 @@ unsigned pq_cpu_features(void) {
     return pq_x86_features(&id);
 }
 
-static bool is_amd(void) {
-    uint32_t vendor[4];
-    cpuid(0, 0, vendor);
+bool pq_cpu_is_amd(void) {
+    static uint32_t vendor[4]; // kept, because CPUID takes microseconds in a virtual machine
+    if (!vendor[1]) cpuid(0, 0, vendor);
     return memcmp(&vendor[1], "Auth", 4) == 0;
-}
-
-bool pq_cpu_has_idle_pipes(void) {
-    static volatile int answer = -1; // kept, because CPUID takes microseconds in a virtual machine
-    if (answer < 0) answer = is_amd();
-    return answer;
 }
 
 #define ODD_MODES 0xe040u // MXCSR: flush to zero, rounding, denormals are zero
@@ -109,7 +103,7 @@ static void set_mode(uint64_t mode) { fesetround((int)mode); }
 #endif
 
 #if !PQ_X86
-bool pq_cpu_has_idle_pipes(void) { return false; }
+bool pq_cpu_is_amd(void) { return false; }
 #endif
 
 uint64_t pq_enter_default_float_mode(void) {

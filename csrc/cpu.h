@@ -17,8 +17,8 @@ enum {
 unsigned pq_cpu_features(void);
 unsigned pq_x86_features(const pq_cpuid *cpuid);
 
-// AMD's cores multiply on only half of their vector pipes, so that unpacking beside a product is nearly free.
-bool pq_cpu_has_idle_pipes(void);
+// For the numbers of a pq_tuning that depend on it.
+bool pq_cpu_is_amd(void);
 
 // Another library may have left flush-to-zero or an odd rounding mode on this thread. Kernels whose bytes
 // are promised run between these two.

@@ -1,28 +1,39 @@
-// The one list of formats, and where each keeps its bits.
+// The one list of formats. A row says three separate things: how scales are stored, how codes are stored,
+// and which quantizer chooses them. limits.c refuses to compile a row that the kernels cannot hold.
 //
 // Every format decodes the same way:
-//     weight = scale * sub_scale * (code - zero, or levels[code]) + offset (* -sub_offset)
-// The vector kernels are specialised from the rows below. The scalar reference takes only the sizes and
-// meanings from them, and has its own readers and writers (scalar/blocks.c, with a diagram of each block).
+//     weight = scale * sub_scale * value + offset        value = code - zero_point, or codebook[code]
+// In the K-quants, the offset is minus a second float16 times the group's min, a number like its sub-scale.
+//
+// The vector kernels are specialised from these rows. The scalar reference takes only the sizes and meanings
+// from them, and has its own readers and writers (scalar/blocks.c, with a diagram of each block).
+//
+// The layouts and the two codebooks define ggml's formats (ggml-common.h; MIT licence, the ggml authors).
 #pragma once
 #include "compiler.h"
 
-#define PQ_FORMATS(X)                                                                                        \
-    X(q4_0)                                                                                                  \
-    X(q4_1)                                                                                                  \
-    X(q5_0)                                                                                                  \
-    X(q5_1)                                                                                                  \
-    X(q8_0)                                                                                                  \
-    X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(iq4_nl) X(iq4_xs) X(mxfp4) X(q2_0) X(q4_2) X(q4_3) X(q3_0)
+// clang-format off
+#define PQ_PLANE_FORMATS(X) \
+    X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) \
+    X(iq4_nl) X(iq4_xs) X(mxfp4) X(q2_0) X(q4_2) X(q4_3) X(q3_0)
+#define PQ_FORMATS(X) PQ_PLANE_FORMATS(X)
+// clang-format on
 
 #define FORMAT_ID(name) PQ_##name,
 typedef enum { PQ_FORMATS(FORMAT_ID) PQ_FORMAT_COUNT } pq_format;
 
-enum { MAX_BLOCK = 256, MAX_BLOCK_BYTES = 210, MAX_GROUPS = 16 };
+enum {
+    MAX_BLOCK = 256,       // weights
+    MAX_BLOCK_BYTES = 210, // q6_k's
+    MAX_GROUPS = 16,       // in a block
+    MAX_PLAIN_BLOCK = 64,  // weights, for the quantizers that choose one scale for a block
+    SLICE = 32,            // weights that the vector kernels unpack at a time
+    NOT_IN_GGML = -1,
+};
 
-// `bits` bits of every number in a list, from byte `at` on. Consecutive numbers take consecutive bytes for
-// `run` bytes, and then start over in those bytes' next higher bits. So with 4 bits, a run of 16 puts
-// numbers j and j + 16 in byte j, and a run of 1 puts neighbours in one byte. 8-bit planes are signed.
+// A bit plane: `bits` bits of every number in a list, from byte `at` on. Consecutive numbers take consecutive
+// bytes for `run` bytes, and then start over in those bytes' next higher bits. So with 4 bits, a run of 16
+// puts numbers j and j + 16 in byte j, and a run of 1 puts neighbours in one byte. 8-bit planes are signed.
 typedef struct {
     int at, bits, run;
 } pq_plane;
@@ -30,66 +41,177 @@ typedef struct {
 // Numbers split over one or two planes, and the number that means 0.
 typedef struct {
     pq_plane low, high;
-    int zero;
+    int zero_point;
 } pq_numbers;
 
-// How ggml chooses the scales. The numbers that tune each search are in tuning.h.
-typedef enum { BY_FULL_RANGE, BY_SYMMETRIC, BY_MIN_MAX, BY_EXPONENT, BY_LEVELS, BY_SUPERBLOCK } pq_ggml_rule;
+typedef enum {
+    SCALE_FLOAT16,
+    SCALE_E8M0, // one byte, which means 2^(byte - 128) beside a codebook of doubled values
+} pq_scale_type;
+
+typedef enum {
+    SUBS_IN_PLANES,
+    SUBS_IN_12_BYTES, // q4_k's and q5_k's sixteen 6-bit numbers: see sub_field
+} pq_sub_packing;
+
+typedef struct {
+    pq_scale_type type;
+    int at;         // the byte where the block's scale is
+    int offset_at;  // a float16, or 0 if the format has no offset
+    pq_numbers sub; // a sub-scale for each group, then a min for each group if the format has an offset
+    pq_sub_packing sub_packing;
+} pq_scales;
+
+// How ggml chooses a block's scales and codes. search_constants.h has the numbers that tune each search.
+typedef enum {
+    QUANTIZER_FULL_RANGE, // the signed absmax goes to the outermost code
+    QUANTIZER_SYMMETRIC,  // the absmax goes to the outermost code that both signs have
+    QUANTIZER_MIN_MAX,
+    QUANTIZER_MXFP4,
+    QUANTIZER_IQ4,
+    QUANTIZER_Q2_K,
+    QUANTIZER_Q3_K,
+    QUANTIZER_Q4_K, // and q5_k's
+    QUANTIZER_Q6_K,
+} pq_quantizer;
 
 typedef struct {
     const char *name;
     int ggml_type;
-    int size, bytes, group; // weights per block, bytes per block, weights per scale
-    int scale_at;           // a float16, or for BY_EXPONENT a power of two in one byte
-    int offset_at;          // a float16; 0 if there is none
+    int size, bytes; // of a block: its weights, and what they take
+    int group;       // weights that share a scale
+    pq_scales scales;
     pq_numbers codes;
-    pq_ggml_rule rule;
-    pq_numbers subs; // a sub-scale per group, then a sub-offset per group if the format has an offset
-    const int8_t *levels;
+    const int8_t *codebook; // the value of each code, or NULL
+    pq_quantizer quantizer;
 } pq_layout;
 
-static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
-static const int8_t fp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+static const int8_t iq4_codebook[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                        1,    13,   25,  38,  53,  69,  89,  113};
+static const int8_t fp4_codebook[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 // clang-format off
 static const pq_layout pq_layouts[PQ_FORMAT_COUNT] = {
-//   name    type size bytes group scale offset    low plane    high plane  zero
-    {"q4_0",    2,  32,  18, 32,   0,  0, {{ 2, 4, 16}, {  0, 0,  0},   8}, .rule = BY_FULL_RANGE},
-    {"q4_1",    3,  32,  20, 32,   0,  2, {{ 4, 4, 16}, {  0, 0,  0},   0}, .rule = BY_MIN_MAX},
-    {"q5_0",    6,  32,  22, 32,   0,  0, {{ 6, 4, 16}, {  2, 1,  1},  16}, .rule = BY_FULL_RANGE},
-    {"q5_1",    7,  32,  24, 32,   0,  2, {{ 8, 4, 16}, {  4, 1,  1},   0}, .rule = BY_MIN_MAX},
-    {"q8_0",    8,  32,  34, 32,   0,  0, {{ 2, 8, 32}, {  0, 0,  0}, 128}, .rule = BY_SYMMETRIC},
-    {"q2_k",   10, 256,  84, 16,  80, 82, {{16, 2, 32}, {  0, 0,  0},   0}, .rule = BY_SUPERBLOCK,
-                                 .subs = {{  0, 4, 16}, {  0, 0,  0},   0}},
-    {"q3_k",   11, 256, 110, 16, 108,  0, {{32, 2, 32}, {  0, 1, 32},   4}, .rule = BY_SUPERBLOCK,
-                                 .subs = {{ 96, 4,  8}, {104, 2,  4},  32}},
-    {"q4_k",   12, 256, 144, 32,   0,  2, {{16, 4, 32}, {  0, 0,  0},   0}, .rule = BY_SUPERBLOCK,
-                                 .subs = {{  4, 6,  0}, {  0, 0,  0},   0}},
-    {"q5_k",   13, 256, 176, 32,   0,  2, {{48, 4, 32}, { 16, 1, 32},   0}, .rule = BY_SUPERBLOCK,
-                                 .subs = {{  4, 6,  0}, {  0, 0,  0},   0}},
-    {"q6_k",   14, 256, 210, 16, 208,  0, {{ 0, 4, 64}, {128, 2, 32},  32}, .rule = BY_SUPERBLOCK,
-                                 .subs = {{192, 8, 16}, {  0, 0,  0}, 128}},
-    {"iq4_nl", 20,  32,  18, 32,   0,  0, {{ 2, 4, 16}, {  0, 0,  0},   0}, .rule = BY_LEVELS, .levels = iq4_levels},
-    {"iq4_xs", 23, 256, 136, 32,   0,  0, {{ 8, 4, 16}, {  0, 0,  0},   0}, .rule = BY_LEVELS, .levels = iq4_levels,
-                                 .subs = {{  4, 4,  1}, {  2, 2,  1},  32}},
-    {"mxfp4",  39,  32,  17, 32,   0,  0, {{ 1, 4, 16}, {  0, 0,  0},   0}, .rule = BY_EXPONENT, .levels = fp4_levels},
-    {"q2_0",   42,  64,  18, 64,   0,  0, {{ 2, 2,  1}, {  0, 0,  0},   1}, .rule = BY_SYMMETRIC},
-    {"q4_2",   -1,  16,  10, 16,   0,  0, {{ 2, 4,  8}, {  0, 0,  0},   8}, .rule = BY_FULL_RANGE},
-    {"q4_3",   -1,  16,  12, 16,   0,  2, {{ 4, 4,  8}, {  0, 0,  0},   0}, .rule = BY_MIN_MAX},
-    {"q3_0",   -1,  32,  14, 32,   0,  0, {{ 2, 2,  8}, { 10, 1,  4},   4}, .rule = BY_FULL_RANGE},
+    [PQ_q4_0] = {
+        .name = "q4_0", .ggml_type = 2, .size = 32, .bytes = 18, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = 2, .bits = 4, .run = 16}, .zero_point = 8},
+        .quantizer = QUANTIZER_FULL_RANGE},
+    [PQ_q4_1] = {
+        .name = "q4_1", .ggml_type = 3, .size = 32, .bytes = 20, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0, .offset_at = 2},
+        .codes = {.low = {.at = 4, .bits = 4, .run = 16}},
+        .quantizer = QUANTIZER_MIN_MAX},
+    [PQ_q5_0] = {
+        .name = "q5_0", .ggml_type = 6, .size = 32, .bytes = 22, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = 6, .bits = 4, .run = 16}, .high = {.at = 2, .bits = 1, .run = 1}, .zero_point = 16},
+        .quantizer = QUANTIZER_FULL_RANGE},
+    [PQ_q5_1] = {
+        .name = "q5_1", .ggml_type = 7, .size = 32, .bytes = 24, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0, .offset_at = 2},
+        .codes = {.low = {.at = 8, .bits = 4, .run = 16}, .high = {.at = 4, .bits = 1, .run = 1}},
+        .quantizer = QUANTIZER_MIN_MAX},
+    [PQ_q8_0] = {
+        .name = "q8_0", .ggml_type = 8, .size = 32, .bytes = 34, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = 2, .bits = 8, .run = 32}, .zero_point = 128},
+        .quantizer = QUANTIZER_SYMMETRIC},
+    [PQ_q2_k] = {
+        .name = "q2_k", .ggml_type = 10, .size = 256, .bytes = 84, .group = 16,
+        .scales = {.type = SCALE_FLOAT16, .at = 80, .offset_at = 82,
+                   .sub = {.low = {.at = 0, .bits = 4, .run = 16}}},
+        .codes = {.low = {.at = 16, .bits = 2, .run = 32}},
+        .quantizer = QUANTIZER_Q2_K},
+    [PQ_q3_k] = {
+        .name = "q3_k", .ggml_type = 11, .size = 256, .bytes = 110, .group = 16,
+        .scales = {.type = SCALE_FLOAT16, .at = 108,
+                   .sub = {.low = {.at = 96, .bits = 4, .run = 8}, .high = {.at = 104, .bits = 2, .run = 4}, .zero_point = 32}},
+        .codes = {.low = {.at = 32, .bits = 2, .run = 32}, .high = {.at = 0, .bits = 1, .run = 32}, .zero_point = 4},
+        .quantizer = QUANTIZER_Q3_K},
+    [PQ_q4_k] = {
+        .name = "q4_k", .ggml_type = 12, .size = 256, .bytes = 144, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0, .offset_at = 2, .sub = {.low = {.at = 4, .bits = 6}}, .sub_packing = SUBS_IN_12_BYTES},
+        .codes = {.low = {.at = 16, .bits = 4, .run = 32}},
+        .quantizer = QUANTIZER_Q4_K},
+    [PQ_q5_k] = {
+        .name = "q5_k", .ggml_type = 13, .size = 256, .bytes = 176, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0, .offset_at = 2, .sub = {.low = {.at = 4, .bits = 6}}, .sub_packing = SUBS_IN_12_BYTES},
+        .codes = {.low = {.at = 48, .bits = 4, .run = 32}, .high = {.at = 16, .bits = 1, .run = 32}},
+        .quantizer = QUANTIZER_Q4_K},
+    [PQ_q6_k] = {
+        .name = "q6_k", .ggml_type = 14, .size = 256, .bytes = 210, .group = 16,
+        .scales = {.type = SCALE_FLOAT16, .at = 208,
+                   .sub = {.low = {.at = 192, .bits = 8, .run = 16}, .zero_point = 128}},
+        .codes = {.low = {.at = 0, .bits = 4, .run = 64}, .high = {.at = 128, .bits = 2, .run = 32}, .zero_point = 32},
+        .quantizer = QUANTIZER_Q6_K},
+    [PQ_iq4_nl] = {
+        .name = "iq4_nl", .ggml_type = 20, .size = 32, .bytes = 18, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = 2, .bits = 4, .run = 16}}, .codebook = iq4_codebook,
+        .quantizer = QUANTIZER_IQ4},
+    [PQ_iq4_xs] = {
+        .name = "iq4_xs", .ggml_type = 23, .size = 256, .bytes = 136, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0,
+                   .sub = {.low = {.at = 4, .bits = 4, .run = 1}, .high = {.at = 2, .bits = 2, .run = 1}, .zero_point = 32}},
+        .codes = {.low = {.at = 8, .bits = 4, .run = 16}}, .codebook = iq4_codebook,
+        .quantizer = QUANTIZER_IQ4},
+    [PQ_mxfp4] = {
+        .name = "mxfp4", .ggml_type = 39, .size = 32, .bytes = 17, .group = 32,
+        .scales = {.type = SCALE_E8M0, .at = 0},
+        .codes = {.low = {.at = 1, .bits = 4, .run = 16}}, .codebook = fp4_codebook,
+        .quantizer = QUANTIZER_MXFP4},
+    [PQ_q2_0] = {
+        .name = "q2_0", .ggml_type = 42, .size = 64, .bytes = 18, .group = 64,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = 2, .bits = 2, .run = 1}, .zero_point = 1},
+        .quantizer = QUANTIZER_SYMMETRIC},
+    [PQ_q4_2] = {
+        .name = "q4_2", .ggml_type = NOT_IN_GGML, .size = 16, .bytes = 10, .group = 16,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = 2, .bits = 4, .run = 8}, .zero_point = 8},
+        .quantizer = QUANTIZER_FULL_RANGE},
+    [PQ_q4_3] = {
+        .name = "q4_3", .ggml_type = NOT_IN_GGML, .size = 16, .bytes = 12, .group = 16,
+        .scales = {.type = SCALE_FLOAT16, .at = 0, .offset_at = 2},
+        .codes = {.low = {.at = 4, .bits = 4, .run = 8}},
+        .quantizer = QUANTIZER_MIN_MAX},
+    [PQ_q3_0] = {
+        .name = "q3_0", .ggml_type = NOT_IN_GGML, .size = 32, .bytes = 14, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = 2, .bits = 2, .run = 8}, .high = {.at = 10, .bits = 1, .run = 4}, .zero_point = 4},
+        .quantizer = QUANTIZER_FULL_RANGE},
 };
 // clang-format on
 
 INLINE int bits_of(pq_numbers n) { return n.low.bits + n.high.bits; }
 INLINE int top_of(pq_numbers n) { return (1 << bits_of(n)) - 1; }
-INLINE bool has_offset(const pq_layout *f) { return f->offset_at != 0; }
-INLINE bool has_subs(const pq_layout *f) { return f->subs.low.bits != 0; }
+INLINE bool has_offset(const pq_layout *f) { return f->scales.offset_at != 0; }
+INLINE bool has_sub_scales(const pq_layout *f) { return f->scales.sub.low.bits != 0; }
+INLINE bool has_e8m0_scale(const pq_layout *f) { return f->scales.type == SCALE_E8M0; }
 INLINE int groups_of(const pq_layout *f) { return f->size / f->group; }
 INLINE size_t row_bytes(const pq_layout *f, size_t columns) { return columns / f->size * f->bytes; }
 
-// The codes of these formats, or their levels, fill a signed byte.
-INLINE bool is_wide(const pq_layout *f) { return f->codes.low.bits == 8 || f->rule == BY_LEVELS; }
+// The part of a group that lies in one slice, and how many of those a slice has.
+INLINE int slice_group(const pq_layout *f) { return f->group < SLICE ? f->group : SLICE; }
+INLINE int groups_in_slice(const pq_layout *f) { return SLICE / slice_group(f); }
+
+// The size of the most negative value, and of the most positive one. Adding the first makes values unsigned.
+INLINE int negative_range(const pq_layout *f) {
+    if (!f->codebook) return f->codes.zero_point;
+    int range = 0;
+    EACH(code, top_of(f->codes) + 1) range = max_int(range, -f->codebook[code]);
+    return range;
+}
+INLINE int positive_range(const pq_layout *f) {
+    if (!f->codebook) return top_of(f->codes) - f->codes.zero_point;
+    int range = 0;
+    EACH(code, top_of(f->codes) + 1) range = max_int(range, f->codebook[code]);
+    return range;
+}
+
+// Whether the values need all 8 bits of a byte.
+INLINE bool is_wide(const pq_layout *f) { return negative_range(f) + positive_range(f) > 127; }
 
 // Where one number's share of a plane is.
 typedef struct {
@@ -103,11 +225,19 @@ INLINE pq_field field_of(pq_plane p, int index) {
                       p.bits};
 }
 
-// The low or high part of a sub-scale. Only q4_k's and q5_k's 6-bit numbers are not in planes: of each eight,
-// four have a byte's low 6 bits, and four have a nibble plus the 2 bits left over in those bytes.
+INLINE bool subs_have_high_bits(const pq_layout *f) {
+    return f->scales.sub.high.bits || f->scales.sub_packing == SUBS_IN_12_BYTES;
+}
+
+// The low or high part of a sub-scale or a min. SUBS_IN_12_BYTES keeps sub-scales s and mins m like this,
+// for j from 0 to 3:
+//     byte j      | s[j + 4] >> 4 : 2 | s[j] : 6 |
+//     byte 4 + j  | m[j + 4] >> 4 : 2 | m[j] : 6 |
+//     byte 8 + j  | m[j + 4] : 4 | s[j + 4] : 4 |
 INLINE pq_field sub_field(const pq_layout *f, int index, bool high) {
-    if (f->subs.low.bits != 6) return field_of(high ? f->subs.high : f->subs.low, index);
-    const int at = f->subs.low.at + index % 4, list = index / 8;
+    const pq_numbers sub = f->scales.sub;
+    if (f->scales.sub_packing == SUBS_IN_PLANES) return field_of(high ? sub.high : sub.low, index);
+    const int at = sub.low.at + index % 4, list = index / 8;
     if (index % 8 < 4) return (pq_field){at + 4 * list, 0, high ? 0 : 6};
     return high ? (pq_field){at + 4 * list, 6, 2} : (pq_field){at + 8, 4 * list, 4};
 }

@@ -6,6 +6,9 @@
 
 typedef enum { PQ_FLOAT32, PQ_FLOAT16, PQ_BFLOAT16, PQ_FLOAT64 } pq_dtype;
 
+// Fills the tables of kernels. To be called before anything else.
+void pq_init(void);
+
 // ---- What there is
 
 typedef struct {
@@ -45,7 +48,7 @@ typedef enum {
     PQ_OP_LINEAR,
     PQ_OP_LINEAR_FLOAT,
     PQ_OP_PACK,
-    PQ_OP_CONVERT, // this and the next are the same for every format, and come from one table
+    PQ_OP_CONVERT, // this and the next have no format
     PQ_OP_SUM_PAIR,
 } pq_op;
 
@@ -109,11 +112,35 @@ void pq_unpack(int isa, const pq_matrix *w, void *out, int threads);
 typedef enum { PQ_INT8_PER_BLOCK, PQ_INT8_STATIC, PQ_KEEP_FLOAT } pq_activations;
 
 // y[tokens][w.rows] = x[tokens][w.columns] w^T + bias. Returns 0 if there was no memory for scratch.
-// PQ_INT8_STATIC rounds x * static_scale. `w` is in ggml's layout or in this ISA's. `bias` may be NULL.
+// PQ_INT8_STATIC quantizes x * static_scale. `w` is in ggml's layout or in this ISA's. `bias` may be NULL.
 int pq_linear(int isa, const pq_matrix *w, const void *x, pq_dtype dtype, size_t tokens,
               pq_activations activations, float static_scale, const void *bias, void *y, int threads);
 
-// ---- The floors above the kernels
+// The same for matrices of one format, layout and number of columns, which share the quantizing of x.
+typedef struct {
+    const pq_matrix *w;
+    const void *bias;
+    void *y;
+} pq_layer;
+int pq_linear_each(int isa, const pq_layer *layers, size_t count, const void *x, pq_dtype dtype,
+                   size_t tokens, pq_activations activations, float static_scale, int threads);
+
+// The same for a stack of matrices: y[token][slot] is an input times expert ids[token][slot]. `w` has all the
+// experts' rows, each expert packed by itself, and `bias` has as many.
+typedef struct {
+    size_t experts, slots;
+    const int32_t *ids;
+    int input_per_slot; // x is [tokens][slots][columns], and not [tokens][columns]
+} pq_routing;
+int pq_linear_experts(int isa, const pq_matrix *w, const pq_routing *routing, const void *x, pq_dtype dtype,
+                      size_t tokens, pq_activations activations, float static_scale, const void *bias,
+                      void *y, int threads);
+
+// Writes the names of the microkernels that pq_linear would run, with spaces between, as snprintf does.
+void pq_linear_microkernels(int isa, const pq_matrix *w, size_t tokens, pq_activations activations,
+                            char *names, size_t size);
+
+// ---- The layers above the kernels
 
 #include "analysis/analysis.h"
 #include "checks/checks.h"

@@ -19,7 +19,7 @@ static const double GARBAGE = 1e4;
 
 typedef struct {
     int isa;
-    const pq_kernels *kernels;
+    const pq_common_kernels *kernels;
     const pq_values *sides[2];
     pq_dtype dtype; // that both are read as
     size_t columns; // of a row
@@ -300,7 +300,7 @@ static void locate_maximum(const scan_job *job, pq_totals *totals) {
 static pq_totals scan(scan_job *job, size_t rows, int threads) {
     const bool pieces = job->columns > PQ_PIECE;
     const bool wide = job->sides[0]->dtype == PQ_FLOAT64 || job->sides[1]->dtype == PQ_FLOAT64;
-    job->kernels = pq_table_for(job->isa, 0, PQ_OP_CONVERT); // sum_pair lies in the table that has convert
+    job->kernels = common_kernels(job->isa);
     job->dtype = wide ? PQ_FLOAT64 : PQ_FLOAT32;
     job->segment = pieces ? job->columns : rows * job->columns;
     job->step = pieces ? PQ_PIECE : PQ_PIECE / job->columns * job->columns;

@@ -1,4 +1,4 @@
-// The primitives of every Arm ISA, but for its sums. vector/contract.h says what each must do.
+// The primitives of every Arm ISA, but for its sums. vector/primitives.h says what each must do.
 #pragma once
 
 // gcc's early scheduler hoists a whole tile's loads, and then spills the sums to make room for them. Older
@@ -7,7 +7,7 @@
 #pragma GCC optimize("no-schedule-insns", "fp-contract=off")
 #endif
 
-#include "vector/contract.h"
+#include "vector/primitives.h"
 
 #include <arm_neon.h>
 
@@ -15,10 +15,10 @@ typedef float32x4_t vf;
 typedef uint32x4_t vi;
 typedef uint16x4_t vh;
 
-#include "vector/operators.h"
+#include "vector/portable/operators.h"
 
 // Arm multiplies signed bytes by signed bytes.
-enum { WIDE_BIAS = 0, SIGNED_CODES = 1 };
+enum { WIDE_ZERO_POINT = 0, SIGNED_CODES = 1 };
 
 INLINE vf f_sqrt(vf v) { return vsqrtq_f32(v); }
 INLINE vf f_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
@@ -62,8 +62,8 @@ INLINE vh h_narrow(vi v) { return vmovn_u32(v); }
 INLINE vf h_to_float(vh v) { return vcvt_f32_f16((float16x4_t)v); }
 INLINE vh h_from_float(vf v) { return (vh)vcvt_f16_f32(v); }
 
-// Loading a lane takes a turn on a vector pipe, and those are what a dot waits for. The integer pipes are
-// idle.
+// Joins the numbers in an integer register: loading into a lane would use the vector pipes, which bound a
+// dot.
 INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
     if (at[0] == at[LANES - 1]) return vdup_n_u16(read_u16(p + at[0]));
     uint64_t joined = 0;
@@ -74,7 +74,7 @@ INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
 INLINE vi low_halves(vi a, vi b) { return (vi)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b); }
 INLINE vi high_halves(vi a, vi b) { return (vi)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b); }
 
-INLINE void q_transpose(vi v[4]) {
+INLINE void l128_transpose(vi v[4]) {
     const vi ab02 = vtrn1q_u32(v[0], v[1]), ab13 = vtrn2q_u32(v[0], v[1]);
     const vi cd02 = vtrn1q_u32(v[2], v[3]), cd13 = vtrn2q_u32(v[2], v[3]);
     v[0] = low_halves(ab02, cd02);
@@ -83,7 +83,7 @@ INLINE void q_transpose(vi v[4]) {
     v[3] = high_halves(ab13, cd13);
 }
 
-INLINE vi q_add_pairs(vi a, vi b, int largest) {
+INLINE vi l128_add_pairs(vi a, vi b, int largest) {
     (void)largest;
     return vpaddq_u32(a, b);
 }

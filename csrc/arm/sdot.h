@@ -6,15 +6,15 @@ typedef int32x4_t sums;
 INLINE sums sums_start(vi start) { return (sums)start; }
 INLINE vi sums_total(sums s) { return (vi)s; }
 
-INLINE sums sums_add(sums s, vi w, vi x, int step, int reach) {
-    (void)step, (void)reach;
+INLINE sums sums_add(sums s, vi w, vi x, int step, int max_code) {
+    (void)step, (void)max_code;
     return vdotq_s32(s, (int8x16_t)w, (int8x16_t)x);
 }
 
 typedef vi four_words;
 INLINE four_words load_four_words(const uint8_t *p) { return i_load(p); }
-INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int reach) {
-    (void)step, (void)reach;
+INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int max_code) {
+    (void)step, (void)max_code;
     switch (word) { // the intrinsic wants a literal
     case 0: return vdotq_laneq_s32(s, (int8x16_t)w, (int8x16_t)x, 0);
     case 1: return vdotq_laneq_s32(s, (int8x16_t)w, (int8x16_t)x, 1);

@@ -17,9 +17,11 @@ INLINE vi sums_total(sums s) {
     return i_add((vi)s.wide, (vi)vpaddq_s32(vpaddlq_s16(s.low), vpaddlq_s16(s.high)));
 }
 
-INLINE sums sums_add(sums s, vi w, vi x, int step, int reach) {
+INLINE sums sums_add(sums s, vi w, vi x, int step, int max_code) {
     const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
-    const int product = reach == ANY_BYTES ? 128 * 128 : reach == WIDE_CODES ? 128 * 127 : reach * 128;
+    const int product = max_code == ANY_BYTES    ? 128 * 128
+                        : max_code == WIDE_CODES ? 128 * 127
+                                                 : max_code * 128;
     const int held = step % (INT16_MAX / product);
     if (held)
         return (sums){s.wide, vmlal_s8(s.low, vget_low_s8(a), vget_low_s8(b)), vmlal_high_s8(s.high, a, b),
@@ -31,6 +33,6 @@ INLINE sums sums_add(sums s, vi w, vi x, int step, int reach) {
 // smlal has no form that takes bytes from a lane, so each word is broadcast as it is loaded.
 typedef const uint8_t *four_words;
 INLINE four_words load_four_words(const uint8_t *p) { return p; }
-INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int reach) {
-    return sums_add(s, w, i_set(read_u32(x + 4 * word)), step, reach);
+INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int max_code) {
+    return sums_add(s, w, i_set(read_u32(x + 4 * word)), step, max_code);
 }

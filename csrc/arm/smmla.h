@@ -1,39 +1,42 @@
-// The tile for batches with smmla, which multiplies two tokens by two rows over eight columns: twice sdot's
-// work in one instruction. Its four sums, and all that scales them, are in this order:
+// The microkernel for batches with smmla, which multiplies two tokens by two rows over eight columns: twice
+// sdot's work in one instruction. Its four sums, and all that scales them, are in this order:
 //     | token 0, row 0 | token 0, row 1 | token 1, row 0 | token 1, row 1 |
 #pragma once
 #include "sdot.h"
-#include "vector/tiles.h"
+#include "vector/panel/microkernels.h"
 
-enum { PAIRS = LANES / 2, paired_is_expanded = true }; // pairs of rows in a panel
+enum { PAIRS = LANES / 2 }; // of rows in a panel
 
-// One span as the tile reads it. Each vector of codes is eight columns of one row, then of the next, without
-// the bias, so that sums start from zero. Each pair's scales are followed by its offsets, or else repeated.
-INLINE void expand_span(const pq_layout *f, const uint8_t *block, stretch at, int column, vi scale, vi other,
-                        uint8_t *out) {
-    const int span = span_of(f);
-    EACH(i, span / 8) {
+// Stores one group's codes, a pair of rows at a time. They have no zero point, so that sums start from zero.
+//     | a0..a3 b0..b3 c0..c3 d0..d3 |, | a4..a7 b4..b7 c4..c7 d4..d7 |  ->  | a0..a7 b0..b7 |, | c0..c7
+//     d0..d7 |
+INLINE void store_row_pairs(const pq_layout *f, const uint8_t *block, k_unroll at, int column, uint8_t *out) {
+    const int group = slice_group(f);
+    EACH(i, group / 8) {
         vi words[2];
-        EACH(k, 2) words[k] = b_sub(panel_codes(f, block, at, column + 8 * i + 4 * k), b_set(bias_of(f)));
+        EACH(k, 2)
+            words[k] = b_sub(panel_codes(f, block, at, column + 8 * i + 4 * k), b_set(panel_zero_point(f)));
         i_store(out + 16 * i, vzip1q_u32(words[0], words[1]));
-        i_store(out + 16 * i + 2 * span, vzip2q_u32(words[0], words[1]));
+        i_store(out + 16 * i + 2 * group, vzip2q_u32(words[0], words[1]));
     }
-    i_store(out + 4 * span, low_halves(scale, other));
-    i_store(out + 4 * span + 16, high_halves(scale, other));
 }
 
-INLINE void expand_pairs(const pq_layout *f, const uint8_t *block, size_t columns, uint8_t *out) {
-    const int span = span_of(f), length = stretch_length(f, 2 * SLICE);
+// Each pair's two scales are followed by its two offsets, or else repeated.
+INLINE void unpack_to_row_pairs(const pq_layout *f, const uint8_t *block, size_t columns, uint8_t *out) {
+    const int group = slice_group(f);
     for (size_t left = columns / f->size; left; left--, block += panel_block_bytes(f)) {
         group_scales scales;
         panel_scales(f, block, &scales);
         const vf *others = has_offset(f) ? scales.offset : scales.scale;
-        ROLLED for (stretch at = {.length = length}; at.start < f->size; at.start += length) {
-            prefetch_stretch(f, block + READ_AHEAD, at);
-            EACH(s, length / span) {
-                const int group = group_at(f, at, s * span);
-                expand_span(f, block, at, s * span, f_bits(scales.scale[group]), f_bits(others[group]), out);
-                out += expanded_bytes(f);
+        ROLLED for (k_unroll at = first_k_unroll(f, 2 * SLICE); at.start < f->size; at.start += at.length) {
+            prefetch_k_unroll(f, block + PREFETCH_BYTES, at);
+            EACH(g, at.length / group) {
+                const int index = group_at(f, at, g * group);
+                const vi scale = f_bits(scales.scale[index]), other = f_bits(others[index]);
+                store_row_pairs(f, block, at, g * group, out);
+                i_store(out + int8_scale_at(f), low_halves(scale, other));
+                i_store(out + int8_scale_at(f) + VECTOR_BYTES, high_halves(scale, other));
+                out += int8_group_bytes(f);
             }
         }
     }
@@ -46,26 +49,26 @@ INLINE int32x4_t fresh_zero(void) {
     return zero;
 }
 
-// One span of two tokens.
+// One group of two tokens.
 typedef struct {
     vi codes[SLICE / 8];
     vf scale, sum;
 } token_pair;
 
-INLINE token_pair load_token_pair(int span, const uint8_t *a, const uint8_t *b) {
+INLINE token_pair load_token_pair(int group, const uint8_t *a, const uint8_t *b) {
     token_pair x;
-    EACH(i, span / 16) {
+    EACH(i, group / 16) {
         x.codes[2 * i] = low_halves(i_load(a + 16 * i), i_load(b + 16 * i));
         x.codes[2 * i + 1] = high_halves(i_load(a + 16 * i), i_load(b + 16 * i));
     }
-    const vi tails = (vi)vcombine_u8(vld1_u8(a + span), vld1_u8(b + span));
+    const vi tails = (vi)vcombine_u8(vld1_u8(a + group), vld1_u8(b + group));
     x.scale = f_from_bits(vtrn1q_u32(tails, tails));
     x.sum = f_from_bits(vtrn2q_u32(tails, tails));
     return x;
 }
 
-// Turns the totals from a vector for each of two tokens into one for each pair of rows, or back.
-INLINE void swap_pairs(totals y, int panels, int tokens) {
+// Transposes the totals from a vector for each of two tokens into one for each pair of rows, or back.
+INLINE void swap_pairs(tile_totals y, int panels, int tokens) {
     EACH(p, panels) {
         EACH(t, tokens / 2) {
             const vi a = f_bits(y[p][2 * t]), b = f_bits(y[p][2 * t + 1]);
@@ -75,37 +78,43 @@ INLINE void swap_pairs(totals y, int panels, int tokens) {
     }
 }
 
-// Activations stay in registers while the rows pass by, so few integer sums are alive at once.
-INLINE void paired_tile(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
-    const uint8_t *words = tile->w, *records = tile->x;
-    upcoming ahead = upcoming_for(tile, f, span_of(f));
-    const size_t stride = tile->w_stride, x_stride = tile->x_stride;
-    const int span = span_of(f);
-    totals y;
-    start_totals(y, tile, panels, tokens);
+// The exact sums of one pair of rows with each pair of tokens, over one group.
+INLINE void multiply_pairs(int group, const uint8_t *rows, const token_pair *x, int tokens, int32x4_t *out) {
+    EACH(i, group / 8) {
+        const int8x16_t w = (int8x16_t)i_load(rows + 16 * i);
+        EACH(t, tokens / 2) out[t] = vmmlaq_s32(i ? out[t] : fresh_zero(), (int8x16_t)x[t].codes[i], w);
+    }
+}
+
+// Activations stay in registers while the rows pass by, so few integer sums are needed at once.
+INLINE void smmla_microkernel(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
+    const uint8_t *w = tile->w;
+    const size_t stride = tile->w_stride;
+    const int group = slice_group(f);
+    prefetcher ahead = prefetcher_for(tile, f, group);
+    tile_inputs inputs;
+    tile_totals y;
+    load_inputs(&inputs, tile, tokens);
+    load_totals(y, tile, panels, tokens);
     swap_pairs(y, panels, tokens);
-    for (size_t left = tile->columns / span; left;
-         left--, words += expanded_bytes(f), records += record_bytes(f)) {
-        prefetch_for_span(&ahead, f, panels);
+    for (size_t left = tile->columns / group; left; left--, w += int8_group_bytes(f)) {
+        prefetch_for_group(&ahead, f, panels);
         token_pair x[MAX_TILE_TOKENS / 2];
         EACH(t, tokens / 2)
-            x[t] = load_token_pair(span, records + 2 * t * x_stride, records + (2 * t + 1) * x_stride);
+            x[t] = load_token_pair(group, input_of(&inputs, 2 * t), input_of(&inputs, 2 * t + 1));
+        inputs.at += record_bytes(panel_activations(f));
         EACH(p, panels) {
             EACH(pair, PAIRS) {
-                const uint8_t *panel = words + p * stride;
-                int32x4_t whole[MAX_TILE_TOKENS / 2];
-                EACH(i, span / 8) {
-                    const int8x16_t w = (int8x16_t)i_load(panel + 2 * span * pair + 16 * i);
-                    EACH(t, tokens / 2)
-                        whole[t] = vmmlaq_s32(i ? whole[t] : fresh_zero(), (int8x16_t)x[t].codes[i], w);
-                }
-                const vi both = i_load(panel + 4 * span + 16 * pair);
+                const uint8_t *panel = w + p * stride;
+                int32x4_t exact[MAX_TILE_TOKENS / 2];
+                multiply_pairs(group, panel + 2 * group * pair, x, tokens, exact);
+                const vi both = i_load(panel + int8_scale_at(f) + VECTOR_BYTES * pair);
                 const vf scale = f_from_bits(has_offset(f) ? low_halves(both, both) : both);
                 const vf offset = f_from_bits(high_halves(both, both));
                 EACH(t, tokens / 2) {
                     vf *total = &y[p][2 * t + pair];
                     *total =
-                        add_scaled(f, *total, f_from_int((vi)whole[t]), scale, offset, x[t].scale, x[t].sum);
+                        add_scaled(f, *total, f_from_int((vi)exact[t]), scale, offset, x[t].scale, x[t].sum);
                 }
             }
         }
@@ -114,7 +123,6 @@ INLINE void paired_tile(const pq_layout *f, const pq_tile *tile, int panels, int
     store_totals(y, tile, panels, tokens);
 }
 
-// For table.h, in place of panel.h's expand and of sdot's peak.
-#define expand(...) expand_pairs(__VA_ARGS__)
+#define INT8_PANEL_UNPACKER unpack_to_row_pairs
 #define PEAK_ADD(s, w, x) vmmlaq_s32(s, (int8x16_t)(w), (int8x16_t)(x))
 #define PEAK_PRODUCTS 32

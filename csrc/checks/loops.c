@@ -3,7 +3,7 @@
 
 void pq_sum_pair(int isa, const void *a, const void *b, pq_dtype dtype, size_t count, double rtol,
                  void *errors, void *sums) {
-    pq_table_for(isa, 0, PQ_OP_SUM_PAIR)->sum_pair(a, b, dtype, count, rtol, errors, sums);
+    common_kernels(isa)->sum_pair(a, b, dtype, count, rtol, errors, sums);
 }
 
 static void call(const pq_ring *ring, const pq_matrix *w, void *out) {
@@ -66,6 +66,6 @@ void pq_repeat_write(void *data, size_t bytes, size_t calls) {
 
 double pq_repeat_multiply(int isa, int floats, size_t calls) {
     _Alignas(64) const uint8_t zeros[512] = {0};
-    const pq_kernels *table = pq_table_for(isa, 0, floats ? PQ_OP_LINEAR_FLOAT : PQ_OP_LINEAR);
+    const pq_common_kernels *table = common_kernels(isa);
     return table->peak ? table->peak(zeros, floats, calls) : 0;
 }

@@ -19,11 +19,12 @@ typedef struct {
 static void describe_levels(const pq_layout *f, pq_gptq_group *g, uint8_t code_of_level[256]) {
     g->codebook_size = 0;
     for (int code = top_of(f->codes); code >= 0; code--)
-        code_of_level[(uint8_t)(f->levels ? f->levels[code] : code - f->codes.zero)] = (uint8_t)code;
-    g->low = (float)-f->codes.zero, g->high = (float)(top_of(f->codes) - f->codes.zero);
-    if (!f->levels) return;
+        code_of_level[(uint8_t)(f->codebook ? f->codebook[code] : code - f->codes.zero_point)] =
+            (uint8_t)code;
+    g->low = (float)-f->codes.zero_point, g->high = (float)(top_of(f->codes) - f->codes.zero_point);
+    if (!f->codebook) return;
     for (int level = INT8_MIN; level <= INT8_MAX; level++)
-        if (memchr(f->levels, level, top_of(f->codes) + 1)) g->codebook[g->codebook_size++] = (float)level;
+        if (memchr(f->codebook, level, top_of(f->codes) + 1)) g->codebook[g->codebook_size++] = (float)level;
     g->low = g->codebook[0], g->high = g->codebook[g->codebook_size - 1];
 }
 
@@ -31,27 +32,30 @@ static void describe_scales(const pq_layout *f, pq_gptq_group *g) {
     g->has_offset = has_offset(f);
     g->scales = (pq_gptq_storable){.low = -65504 * 0x1p24f, .high = 65504 * 0x1p24f, .bits = 11};
     for (int row = 0; row < GPTQ_ROWS; row++) g->scales.unit[row] = 0x1p-24f;
-    if (has_subs(f))
-        g->scales = (pq_gptq_storable){
-            .low = (float)-f->subs.zero, .high = (float)(top_of(f->subs) - f->subs.zero), .bits = 24};
+    if (has_sub_scales(f))
+        g->scales = (pq_gptq_storable){.low = (float)-f->scales.sub.zero_point,
+                                       .high = (float)(top_of(f->scales.sub) - f->scales.sub.zero_point),
+                                       .bits = 24};
     g->offsets = g->scales;
 }
 
 static void read_scales(const pq_layout *f, const pq_fields *block, int group, pq_gptq_group *g, int row) {
-    const float scale = f->rule == BY_EXPONENT ? ldexpf(1, block->scale - 128) : pq_from_half(block->scale);
+    const float scale = has_e8m0_scale(f) ? ldexpf(1, block->scale - 128) : pq_from_half(block->scale);
     const float offset = pq_from_half(block->offset);
     g->scale[row] = scale, g->offset[row] = offset;
-    if (!has_subs(f)) return;
-    g->scales.unit[row] = scale, g->scale[row] = scale * (float)(block->sub_scales[group] - f->subs.zero);
+    if (!has_sub_scales(f)) return;
+    g->scales.unit[row] = scale,
+    g->scale[row] = scale * (float)(block->sub_scales[group] - f->scales.sub.zero_point);
     g->offsets.unit[row] = -offset, g->offset[row] = -offset * block->sub_offsets[group];
 }
 
 static void write_scales(const pq_layout *f, const pq_gptq_group *g, int row, pq_fields *block, int group) {
-    if (!has_subs(f)) {
+    if (!has_sub_scales(f)) {
         block->scale = pq_to_half(g->scale[row]), block->offset = pq_to_half(g->offset[row]);
         return;
     }
-    block->sub_scales[group] = (uint8_t)(lrintf(g->scale[row] * inverse(g->scales.unit[row])) + f->subs.zero);
+    block->sub_scales[group] =
+        (uint8_t)(lrintf(g->scale[row] * inverse(g->scales.unit[row])) + f->scales.sub.zero_point);
     block->sub_offsets[group] = (uint8_t)lrintf(g->offset[row] * inverse(g->offsets.unit[row]));
 }
 
@@ -113,8 +117,8 @@ static void round_rows(void *context, size_t first, size_t count, int worker) {
 }
 
 int pq_gptq(int isa, const pq_gptq_plan *plan, const float *x, size_t rows, void *data, int threads) {
-    (void)isa;
-    gptq_job job = {.plan = plan, .kernel = pq_gptq_scalar, .x = x, .data = data};
+
+    gptq_job job = {.plan = plan, .kernel = common_kernels(isa)->gptq, .x = x, .data = data};
     pq_parallel(round_rows, &job, rows, GPTQ_ROWS, threads);
     return !memchr(job.ran_out, true, sizeof job.ran_out);
 }

@@ -5,14 +5,14 @@
 #include <stdlib.h>
 
 static float group_scale(const pq_layout *f, const pq_fields *block, int group) {
-    if (f->rule == BY_EXPONENT) return ldexpf(1, block->scale - 128);
+    if (has_e8m0_scale(f)) return ldexpf(1, block->scale - 128);
     const float scale = pq_from_half(block->scale);
-    return has_subs(f) ? scale * (float)(block->sub_scales[group] - f->subs.zero) : scale;
+    return has_sub_scales(f) ? scale * (float)(block->sub_scales[group] - f->scales.sub.zero_point) : scale;
 }
 
 static float group_offset(const pq_layout *f, const pq_fields *block, int group) {
     const float offset = pq_from_half(block->offset);
-    return has_subs(f) ? -(offset * block->sub_offsets[group]) : offset;
+    return has_sub_scales(f) ? -(offset * block->sub_offsets[group]) : offset;
 }
 
 void pq_reference_dequantize(int format, const uint8_t *data, size_t blocks, float *out) {
@@ -24,7 +24,8 @@ void pq_reference_dequantize(int format, const uint8_t *data, size_t blocks, flo
             const float scale = group_scale(f, &block, g), offset = group_offset(f, &block, g);
             for (int i = g * f->group; i < (g + 1) * f->group; i++) {
                 const int code = block.codes[i];
-                const float value = scale * (float)(f->levels ? f->levels[code] : code - f->codes.zero);
+                const float value =
+                    scale * (float)(f->codebook ? f->codebook[code] : code - f->codes.zero_point);
                 write_f32(out++, has_offset(f) ? value + offset : value);
             }
         }
@@ -68,7 +69,7 @@ double pq_reference_dot(int format, const uint8_t *a, int b_format, const uint8_
 
 // Replaces a slice of activations with what its int8 codes stand for. A NaN or infinity spoils all of it.
 static void round_slice(float *x, int count, float static_scale) {
-    const float largest = fmaxf(fabsf(extreme_of(count, x)), SMALLEST_ACTIVATION);
+    const float largest = fmaxf(fabsf(signed_absmax(count, x)), SMALLEST_ACTIVATION);
     const float multiplier = static_scale ? static_scale : 127 / largest;
     float scale = static_scale ? 1 / static_scale : largest / 127;
     for (int i = 0; i < count; i++)

@@ -1,12 +1,12 @@
 // The scalar reference: plain C, one number at a time. It defines the right answer for every other ISA.
 #pragma once
 #include "kernels.h"
-#include "tuning.h"
+#include "search_constants.h"
 
 #include <math.h>
 
-// A block with its fields laid side by side. Codes and sub-scales are as stored: unsigned, zero not taken
-// off.
+// A block with its fields laid scratch by scratch. Codes and sub-scales are as stored: unsigned, zero not
+// taken off.
 typedef struct {
     uint16_t scale, offset;
     uint8_t sub_scales[MAX_GROUPS], sub_offsets[MAX_GROUPS];
@@ -27,16 +27,16 @@ void pq_reference_narrow(const float *x, size_t count, uint8_t *out, pq_dtype dt
 void pq_choose_fields(const pq_layout *f, const pq_rule *rule, const float *x, const float *importance,
                       float row_power, pq_fields *out);
 void pq_choose_superblock(const pq_layout *f, const float *x, const float *importance, pq_fields *out);
-void pq_choose_levels(const pq_layout *f, const float *x, const float *importance, pq_fields *out);
+void pq_choose_iq4(const pq_layout *f, const float *x, const float *importance, pq_fields *out);
 
 // searches.c: ggml's searches over n values with weights w. Each returns the scale that it found.
-float pq_search_reach(int n, int zero, const float *x, const float *w, uint8_t *codes);
-float pq_search_span(int n, int top, pq_span_search how, const float *x, const float *w, uint8_t *codes,
-                     float *offset);
+float pq_search_scale(int n, int zero, const float *x, const float *w, uint8_t *codes);
+float pq_search_scale_and_min(int n, int top, pq_range_search how, const float *x, const float *w,
+                              uint8_t *codes, float *offset);
 float pq_search_refine(int n, int zero, const float *x, const float *w, uint8_t *codes);
 float pq_search_subs(int n, int top, const float *x, const float *w, uint8_t *codes);
-float pq_search_levels(int n, const int8_t *levels, const float *x, const float *w);
-int pq_nearest_level(const int8_t *levels, float value);
+float pq_search_codebook(int n, const int8_t *levels, const float *x, const float *w);
+int pq_nearest_in_codebook(const int8_t *levels, float value);
 
 // products.c
 void pq_reference_dequantize(int format, const uint8_t *data, size_t blocks, float *out);
@@ -55,11 +55,11 @@ INLINE float as_stored(float scale) { return pq_from_half(pq_to_half(scale)); }
 INLINE float inverse(float scale) { return fabsf(1 / scale) < INFINITY ? 1 / scale : 0; }
 
 // The first value of the largest magnitude, with its sign. +0 if all are zero.
-INLINE float extreme_of(int n, const float *x) {
-    float extreme = 0;
+INLINE float signed_absmax(int n, const float *x) {
+    float absmax = 0;
     for (int i = 0; i < n; i++)
-        if (fabsf(x[i]) > fabsf(extreme)) extreme = x[i];
-    return extreme;
+        if (fabsf(x[i]) > fabsf(absmax)) absmax = x[i];
+    return absmax;
 }
 
 INLINE void range_of(int n, const float *x, float *min, float *max) {

@@ -4,18 +4,18 @@
 #include <stdlib.h>
 
 static void full_range(const pq_layout *f, float divisor, const float *x, pq_fields *out) {
-    const float scale = extreme_of(f->size, x) / (far_end(f) < 0 ? -divisor : divisor);
+    const float scale = signed_absmax(f->size, x) / (far_end(f) < 0 ? -divisor : divisor);
     out->scale = pq_to_half(scale);
     for (int i = 0; i < f->size; i++)
-        out->codes[i] =
-            (uint8_t)clamp(x[i] * inverse(scale) + ((float)f->codes.zero + 0.5f), 0, (float)top_of(f->codes));
+        out->codes[i] = (uint8_t)clamp(x[i] * inverse(scale) + ((float)f->codes.zero_point + 0.5f), 0,
+                                       (float)top_of(f->codes));
 }
 
 static void symmetric(const pq_layout *f, const float *x, pq_fields *out) {
-    const float scale = fabsf(extreme_of(f->size, x)) / (float)abs(near_end(f));
+    const float scale = fabsf(signed_absmax(f->size, x)) / (float)abs(near_end(f));
     out->scale = pq_to_half(scale);
     for (int i = 0; i < f->size; i++)
-        out->codes[i] = (uint8_t)((int)roundf(x[i] * inverse(scale)) + f->codes.zero);
+        out->codes[i] = (uint8_t)((int)roundf(x[i] * inverse(scale)) + f->codes.zero_point);
 }
 
 static void min_max(const pq_layout *f, const float *x, pq_fields *out) {
@@ -31,7 +31,7 @@ static void min_max(const pq_layout *f, const float *x, pq_fields *out) {
 // mxfp4. ggml takes the floor of a rounded log2f, which is one higher for the last few floats below a power
 // of two. Near there log2(mantissa) is (mantissa - 1) / ln 2, so a float sum rounds the same way.
 static void by_exponent(const pq_layout *f, const float *x, pq_fields *out) {
-    const float largest = fabsf(extreme_of(f->size, x));
+    const float largest = fabsf(signed_absmax(f->size, x));
     int power;
     const float mantissa = frexpf(largest, &power);
     const int log2_floor = (float)power + (mantissa - 1) * 1.442695f >= (float)power ? power : power - 1;
@@ -39,7 +39,7 @@ static void by_exponent(const pq_layout *f, const float *x, pq_fields *out) {
     for (int i = 0; i < f->size; i++) {
         const float size = ldexpf(fabsf(x[i]), 128 - out->scale);
         int code = 0;
-        while (code < 7 && size > 0.5f * (float)(f->levels[code] + f->levels[code + 1])) code++;
+        while (code < 7 && size > 0.5f * (float)(f->codebook[code] + f->codebook[code + 1])) code++;
         out->codes[i] = (uint8_t)(x[i] < 0 && code ? code + 8 : code);
     }
 }
@@ -48,9 +48,10 @@ static void by_importance(const pq_layout *f, const float *x, const float *impor
                           pq_fields *out) {
     float w[MAX_BLOCK], offset = 0;
     weigh(f->size, x, importance, row_power, w);
-    out->scale = pq_to_half(has_offset(f) ? pq_search_span(f->size, top_of(f->codes), span_search_of(f, true),
-                                                           x, w, out->codes, &offset)
-                                          : pq_search_reach(f->size, f->codes.zero, x, w, out->codes));
+    out->scale = pq_to_half(has_offset(f)
+                                ? pq_search_scale_and_min(f->size, top_of(f->codes), range_search_of(f, true),
+                                                          x, w, out->codes, &offset)
+                                : pq_search_scale(f->size, f->codes.zero_point, x, w, out->codes));
     out->offset = pq_to_half(offset);
 }
 
@@ -59,7 +60,7 @@ static float error_of(const pq_layout *f, const pq_fields *block, const float *x
     const float scale = pq_from_half(block->scale), offset = pq_from_half(block->offset);
     float error = 0;
     for (int i = 0; i < f->size; i++) {
-        const float miss = scale * (float)(block->codes[i] - f->codes.zero) + offset - x[i];
+        const float miss = scale * (float)(block->codes[i] - f->codes.zero_point) + offset - x[i];
         error += w[i] * (absolute ? fabsf(miss) : miss * miss);
     }
     return error;
@@ -79,7 +80,8 @@ static void one_of_two(const pq_layout *f, const pq_rule *rule, const float *x, 
     } else {
         const float full_error = error_of(f, &full, x, w, false),
                     even_error = error_of(f, &even, x, w, false);
-        take_even = f->rule == BY_SYMMETRIC ? !(full_error < even_error) : even_error < full_error;
+        take_even =
+            f->quantizer == QUANTIZER_SYMMETRIC ? !(full_error < even_error) : even_error < full_error;
     }
     *out = take_even ? even : full;
 }
@@ -95,7 +97,7 @@ typedef struct {
 } fit;
 
 static float nearest_code(const fit *s, float scale, float offset, int i) {
-    const int zero = s->f->codes.zero;
+    const int zero = s->f->codes.zero_point;
     return nearest((s->x[i] - offset) * inverse(scale), -zero, top_of(s->f->codes) - zero);
 }
 
@@ -104,7 +106,7 @@ static void try_scale(fit *s, float scale, float offset, bool is_first) {
     scale = as_stored(scale);
     offset = as_stored(offset);
     for (int i = 0; i < s->f->size; i++)
-        block.codes[i] = (uint8_t)((int)nearest_code(s, scale, offset, i) + s->f->codes.zero);
+        block.codes[i] = (uint8_t)((int)nearest_code(s, scale, offset, i) + s->f->codes.zero_point);
     const float error = error_of(s->f, &block, s->x, s->w, s->absolute);
     if (is_first || error < s->least) {
         s->least = error < INFINITY ? error : 0; // a first try that overflows must stand, to be refused
@@ -148,12 +150,12 @@ static void least_error(const pq_layout *f, bool absolute, const float *x, const
             }
         }
     } else {
-        const float extreme = extreme_of(f->size, x);
-        try_scale(&s, extreme / (float)far_end(f), 0, true);
-        try_scale(&s, fabsf(extreme) / (float)abs(near_end(f)), 0, false);
+        const float absmax = signed_absmax(f->size, x);
+        try_scale(&s, absmax / (float)far_end(f), 0, true);
+        try_scale(&s, fabsf(absmax) / (float)abs(near_end(f)), 0, false);
         for (int step = 0; step < FIT_STEPS; step++) {
-            try_near(&s, extreme / fit_reach(far_end(f), step), 0);
-            try_near(&s, extreme / fit_reach(near_end(f), step), 0);
+            try_near(&s, absmax / fit_divisor(far_end(f), step), 0);
+            try_near(&s, absmax / fit_divisor(near_end(f), step), 0);
         }
     }
     const float scale = pq_from_half(out->scale), offset = pq_from_half(out->offset);
@@ -163,17 +165,20 @@ static void least_error(const pq_layout *f, bool absolute, const float *x, const
 
 static void as_ggml(const pq_layout *f, const float *x, const float *importance, float row_power,
                     pq_fields *out) {
-    if (importance && (f->rule == BY_FULL_RANGE || f->rule == BY_MIN_MAX)) {
+    if (importance && (f->quantizer == QUANTIZER_FULL_RANGE || f->quantizer == QUANTIZER_MIN_MAX)) {
         by_importance(f, x, importance, row_power, out);
         return;
     }
-    switch (f->rule) {
-    case BY_FULL_RANGE: full_range(f, (float)abs(far_end(f)), x, out); break;
-    case BY_SYMMETRIC: symmetric(f, x, out); break;
-    case BY_MIN_MAX: min_max(f, x, out); break;
-    case BY_EXPONENT: by_exponent(f, x, out); break;
-    case BY_LEVELS: pq_choose_levels(f, x, importance, out); break;
-    case BY_SUPERBLOCK: pq_choose_superblock(f, x, importance, out); break;
+    switch (f->quantizer) {
+    case QUANTIZER_FULL_RANGE: full_range(f, (float)abs(far_end(f)), x, out); break;
+    case QUANTIZER_SYMMETRIC: symmetric(f, x, out); break;
+    case QUANTIZER_MIN_MAX: min_max(f, x, out); break;
+    case QUANTIZER_MXFP4: by_exponent(f, x, out); break;
+    case QUANTIZER_IQ4: pq_choose_iq4(f, x, importance, out); break;
+    case QUANTIZER_Q2_K:
+    case QUANTIZER_Q3_K:
+    case QUANTIZER_Q4_K:
+    case QUANTIZER_Q6_K: pq_choose_superblock(f, x, importance, out); break;
     }
 }
 

@@ -16,7 +16,7 @@ static float mean_square(const uint8_t *row, pq_dtype dtype, size_t columns) {
 static size_t quantize(int format, const pq_rule *rule, const uint8_t *source, pq_dtype dtype, size_t rows,
                        size_t columns, uint8_t *out) {
     const pq_layout *f = &pq_layouts[format];
-    const float limit = f->rule == BY_EXPONENT ? INFINITY : TOO_LARGE;
+    const float limit = has_e8m0_scale(f) ? INFINITY : TOO_LARGE;
     size_t index = 0;
     for (size_t row = 0; row < rows; row++) {
         const float row_power = rule->importance ? mean_square(source, dtype, columns) : 0;
@@ -50,17 +50,20 @@ static size_t quantize(int format, const pq_rule *rule, const uint8_t *source, p
         return pq_reference_dot(PQ_##name, a, b_format, b, columns);                                         \
     }
 
-#define KERNEL_ROW(name)                                                                                     \
-    {.quantize = pq_quantize_##name##_scalar,                                                                \
-     .dequantize = pq_dequantize_##name##_scalar,                                                            \
-     .dot_q8_0 = pq_dot_##name##_q8_0_scalar,                                                                \
-     .dot_self = pq_dot_##name##_self_scalar,                                                                \
-     .dot_float = pq_dot_##name##_float_scalar},
+#define SET_KERNELS(name)                                                                                    \
+    table->formats[PQ_##name] = (pq_format_kernels){.quantize = pq_quantize_##name##_scalar,                 \
+                                                    .dequantize = pq_dequantize_##name##_scalar,             \
+                                                    .dot_q8_0 = pq_dot_##name##_q8_0_scalar,                 \
+                                                    .dot_self = pq_dot_##name##_self_scalar,                 \
+                                                    .dot_float = pq_dot_##name##_float_scalar};
 
 PQ_FORMATS(DEFINE_KERNELS)
 
-// No panels and no tiles: pq_linear hands this ISA's work to pq_reference_linear.
-const pq_kernels pq_kernels_scalar = {.widen = pq_reference_widen,
-                                      .narrow = pq_reference_narrow,
-                                      .sum_pair = sum_pair,
-                                      .formats = {PQ_FORMATS(KERNEL_ROW)}};
+// No panels and no microkernels: pq_linear hands this ISA's work to pq_reference_linear.
+void pq_overlay_scalar(pq_kernels *table) {
+    table->common = (pq_common_kernels){.widen = pq_reference_widen,
+                                        .narrow = pq_reference_narrow,
+                                        .sum_pair = sum_pair,
+                                        .gptq = pq_gptq_scalar};
+    PQ_FORMATS(SET_KERNELS)
+}

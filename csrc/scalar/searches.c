@@ -28,17 +28,17 @@ static float all_zero(int n, uint8_t *codes) {
     return 0;
 }
 
-// Sends the extreme to several places near the lowest code.
-float pq_search_reach(int n, int zero, const float *x, const float *w, uint8_t *codes) {
-    const float extreme = extreme_of(n, x);
-    if (fabsf(extreme) < NEGLIGIBLE) return all_zero(n, codes);
+// Sends the absmax to several places near the lowest code.
+float pq_search_scale(int n, int zero, const float *x, const float *w, uint8_t *codes) {
+    const float absmax = signed_absmax(n, x);
+    if (fabsf(absmax) < NEGLIGIBLE) return all_zero(n, codes);
     float l[MAX_BLOCK];
-    moments m = round_all(n, (float)-zero / extreme, -zero, zero - 1, x, w, l);
+    moments m = round_all(n, (float)-zero / absmax, -zero, zero - 1, x, w, l);
     float scale = fitted_scale(m), gain = scale * m.xl;
     store_codes(n, l, zero, codes);
-    for (int step = -REACH_TRIES; step <= REACH_TRIES; step++) {
+    for (int step = -SCALE_TRIES; step <= SCALE_TRIES; step++) {
         if (step == 0) continue;
-        m = round_all(n, -((float)zero + 0.1f * (float)step) / extreme, -zero, zero - 1, x, w, l);
+        m = round_all(n, -((float)zero + 0.1f * (float)step) / absmax, -zero, zero - 1, x, w, l);
         if (m.ll > 0 && m.xl * m.xl > gain * m.ll) {
             scale = m.xl / m.ll;
             gain = scale * m.xl;
@@ -67,10 +67,10 @@ static float refine(int n, int low, int high, const float *x, const float *w, fl
 }
 
 float pq_search_refine(int n, int zero, const float *x, const float *w, uint8_t *codes) {
-    const float extreme = extreme_of(n, x);
-    if (fabsf(extreme) < NEGLIGIBLE) return all_zero(n, codes);
+    const float absmax = signed_absmax(n, x);
+    if (fabsf(absmax) < NEGLIGIBLE) return all_zero(n, codes);
     float l[MAX_BLOCK];
-    const moments m = round_all(n, (float)-zero / extreme, -zero, zero - 1, x, w, l);
+    const moments m = round_all(n, (float)-zero / absmax, -zero, zero - 1, x, w, l);
     const float scale = refine(n, -zero, zero - 1, x, w, l, m);
     store_codes(n, l, zero, codes);
     return scale;
@@ -104,7 +104,7 @@ float pq_search_subs(int n, int top, const float *x, const float *w, uint8_t *co
     return scale;
 }
 
-static float span_error(int n, bool absolute, float scale, float offset, const float *x, const float *w,
+static float line_error(int n, bool absolute, float scale, float offset, const float *x, const float *w,
                         const float *l) {
     float error = 0;
     for (int i = 0; i < n; i++) {
@@ -116,8 +116,8 @@ static float span_error(int n, bool absolute, float scale, float offset, const f
 
 // Spans the group with more or fewer codes, and fits a scale and an offset to each try. The offset is never
 // above 0, and each try starts from the best one so far.
-float pq_search_span(int n, int top, pq_span_search how, const float *x, const float *w, uint8_t *codes,
-                     float *offset) {
+float pq_search_scale_and_min(int n, int top, pq_range_search how, const float *x, const float *w,
+                              uint8_t *codes, float *offset) {
     float max, sum_w = 0, sum_x = 0, l[MAX_BLOCK];
     range_of(n, x, offset, &max);
     if (*offset > 0) *offset = 0;
@@ -128,7 +128,7 @@ float pq_search_span(int n, int top, pq_span_search how, const float *x, const f
         sum_x += w[i] * x[i];
         l[i] = nearest(first * (x[i] - *offset), 0, top);
     }
-    float scale = 1 / first, least = span_error(n, how.absolute, scale, *offset, x, w, l);
+    float scale = 1 / first, least = line_error(n, how.absolute, scale, *offset, x, w, l);
     store_codes(n, l, 0, codes);
     for (int step = 0; step <= how.last; step++) {
         const float multiplier = (how.first + how.step * (float)step + (float)top) / (max - *offset);
@@ -146,7 +146,7 @@ float pq_search_span(int n, int top, pq_span_search how, const float *x, const f
             intercept = 0;
             slope = sum_xl / sum_ll;
         }
-        const float error = span_error(n, how.absolute, slope, intercept, x, w, l);
+        const float error = line_error(n, how.absolute, slope, intercept, x, w, l);
         if (determinant > 0 && error < least) {
             least = error;
             scale = slope;
@@ -158,7 +158,7 @@ float pq_search_span(int n, int top, pq_span_search how, const float *x, const f
 }
 
 // Of 16 rising levels. A tie goes up.
-int pq_nearest_level(const int8_t *levels, float value) {
+int pq_nearest_in_codebook(const int8_t *levels, float value) {
     int index = 0;
     while (index < 15 && value >= 0.5f * (float)(levels[index] + levels[index + 1])) index++;
     return index;
@@ -167,21 +167,21 @@ int pq_nearest_level(const int8_t *levels, float value) {
 static moments level_moments(int n, const int8_t *levels, float multiplier, const float *x, const float *w) {
     moments m = {0, 0};
     for (int i = 0; i < n; i++) {
-        const float level = levels[pq_nearest_level(levels, multiplier * x[i])];
+        const float level = levels[pq_nearest_in_codebook(levels, multiplier * x[i])];
         m.xl += w[i] * level * x[i];
         m.ll += w[i] * level * level;
     }
     return m;
 }
 
-// Sends the extreme past the highest level, and then to several places near the lowest.
-float pq_search_levels(int n, const int8_t *levels, const float *x, const float *w) {
-    const float extreme = extreme_of(n, x);
-    if (fabsf(extreme) < NEGLIGIBLE) return 0;
-    moments m = level_moments(n, levels, 1 / (-extreme / levels[0]), x, w);
+// Sends the absmax past the highest level, and then to several places near the lowest.
+float pq_search_codebook(int n, const int8_t *levels, const float *x, const float *w) {
+    const float absmax = signed_absmax(n, x);
+    if (fabsf(absmax) < NEGLIGIBLE) return 0;
+    moments m = level_moments(n, levels, 1 / (-absmax / levels[0]), x, w);
     float scale = fitted_scale(m), gain = scale * m.xl;
-    for (int step = -LEVEL_TRIES; step <= LEVEL_TRIES; step++) {
-        m = level_moments(n, levels, (float)(step + levels[0]) / extreme, x, w);
+    for (int step = -CODEBOOK_TRIES; step <= CODEBOOK_TRIES; step++) {
+        m = level_moments(n, levels, (float)(step + levels[0]) / absmax, x, w);
         if (m.ll > 0 && m.xl * m.xl > gain * m.ll) {
             scale = m.xl / m.ll;
             gain = scale * m.xl;

@@ -2,14 +2,14 @@
 #include "reference.h"
 
 static void search_weights(const pq_layout *f, const float *x, const float *importance, float *w) {
-    const int bits = bits_of(f->codes);
-    if (importance && bits == 6) {
+    const bool is_q2 = f->quantizer == QUANTIZER_Q2_K;
+    if (importance && f->quantizer == QUANTIZER_Q6_K) {
         memcpy(w, importance, f->size * sizeof *w);
     } else if (importance) {
-        weigh(f->size, x, importance, (bits == 2 ? 1 : 2) * sum_of_squares(f->size, x) / (float)f->size, w);
+        weigh(f->size, x, importance, (is_q2 ? 1 : 2) * sum_of_squares(f->size, x) / (float)f->size, w);
     } else {
         for (int start = 0; start < f->size; start += f->group) {
-            const float rms = bits == 2 ? 0 : sqrtf(sum_of_squares(f->group, x + start) / (float)f->group);
+            const float rms = is_q2 ? 0 : sqrtf(sum_of_squares(f->group, x + start) / (float)f->group);
             for (int i = start; i < start + f->group; i++)
                 w[i] = has_offset(f) ? rms + fabsf(x[i]) : x[i] * x[i];
         }
@@ -33,37 +33,37 @@ static void round_signed(int n, int zero, float multiplier, const float *x, uint
 }
 
 void pq_choose_superblock(const pq_layout *f, const float *x, const float *importance, pq_fields *out) {
-    const int groups = groups_of(f), n = f->group, zero = f->codes.zero, top = top_of(f->codes);
-    const int sub_zero = f->subs.zero, sub_top = top_of(f->subs);
-    const bool is_q3 = bits_of(f->codes) == 3;
-    float w[MAX_BLOCK], scales[MAX_GROUPS] = {0}, depths[MAX_GROUPS] = {0}, group_w[MAX_GROUPS] = {0};
+    const int groups = groups_of(f), n = f->group, zero = f->codes.zero_point, top = top_of(f->codes);
+    const int sub_zero = f->scales.sub.zero_point, sub_top = top_of(f->scales.sub);
+    const bool is_q3 = f->quantizer == QUANTIZER_Q3_K;
+    float w[MAX_BLOCK], scales[MAX_GROUPS] = {0}, mins[MAX_GROUPS] = {0}, group_w[MAX_GROUPS] = {0};
     search_weights(f, x, importance, w);
 
     for (int g = 0; g < groups; g++) {
         const int at = g * n;
         float offset = 0;
         if (has_offset(f))
-            scales[g] = pq_search_span(n, top, span_search_of(f, importance), x + at, w + at, out->codes + at,
-                                       &offset);
+            scales[g] = pq_search_scale_and_min(n, top, range_search_of(f, importance), x + at, w + at,
+                                                out->codes + at, &offset);
         else if (is_q3 && !importance)
             scales[g] = pq_search_refine(n, zero, x + at, w + at, out->codes + at);
         else
-            scales[g] = pq_search_reach(n, zero, x + at, w + at, out->codes + at);
-        depths[g] = -offset;
+            scales[g] = pq_search_scale(n, zero, x + at, w + at, out->codes + at);
+        mins[g] = -offset;
         for (int i = at; i < at + n; i++) group_w[g] += w[i];
     }
 
-    const float extreme = extreme_of(groups, scales);
+    const float absmax = signed_absmax(groups, scales);
     if (has_offset(f) && importance) {
         out->scale = pq_to_half(pq_search_subs(groups, sub_top, scales, group_w, out->sub_scales));
-        out->offset = pq_to_half(pq_search_subs(groups, sub_top, depths, group_w, out->sub_offsets));
+        out->offset = pq_to_half(pq_search_subs(groups, sub_top, mins, group_w, out->sub_offsets));
     } else if (has_offset(f)) {
         out->scale = pq_to_half(round_unsigned(groups, sub_top, scales, out->sub_scales));
-        out->offset = pq_to_half(round_unsigned(groups, sub_top, depths, out->sub_offsets));
+        out->offset = pq_to_half(round_unsigned(groups, sub_top, mins, out->sub_offsets));
     } else if (is_q3 && importance) {
-        out->scale = pq_to_half(pq_search_reach(groups, sub_zero, scales, group_w, out->sub_scales));
-    } else if (is_q3 ? extreme != 0 : fabsf(extreme) >= NEGLIGIBLE) {
-        const float multiplier = (float)-sub_zero / extreme;
+        out->scale = pq_to_half(pq_search_scale(groups, sub_zero, scales, group_w, out->sub_scales));
+    } else if (is_q3 ? absmax != 0 : fabsf(absmax) >= NEGLIGIBLE) {
+        const float multiplier = (float)-sub_zero / absmax;
         round_signed(groups, sub_zero, multiplier, scales, out->sub_scales);
         out->scale = pq_to_half(1 / multiplier);
     } else if (!is_q3) { // q6_k writes a block of zero bytes
@@ -80,18 +80,18 @@ void pq_choose_superblock(const pq_layout *f, const float *x, const float *impor
     }
 }
 
-void pq_choose_levels(const pq_layout *f, const float *x, const float *importance, pq_fields *out) {
-    const int groups = groups_of(f), n = f->group, sub_zero = f->subs.zero;
+void pq_choose_iq4(const pq_layout *f, const float *x, const float *importance, pq_fields *out) {
+    const int groups = groups_of(f), n = f->group, sub_zero = f->scales.sub.zero_point;
     float w[MAX_BLOCK], scales[MAX_GROUPS] = {0};
     search_weights(f, x, importance, w);
-    for (int g = 0; g < groups; g++) scales[g] = pq_search_levels(n, f->levels, x + g * n, w + g * n);
+    for (int g = 0; g < groups; g++) scales[g] = pq_search_codebook(n, f->codebook, x + g * n, w + g * n);
 
-    const float scale = has_subs(f) ? -extreme_of(groups, scales) / (float)sub_zero : scales[0];
+    const float scale = has_sub_scales(f) ? -signed_absmax(groups, scales) / (float)sub_zero : scales[0];
     out->scale = pq_to_half(scale);
-    if (has_subs(f)) {
+    if (has_sub_scales(f)) {
         round_signed(groups, sub_zero, inverse(scale), scales, out->sub_scales);
         for (int g = 0; g < groups; g++) scales[g] = scale * (float)(out->sub_scales[g] - sub_zero);
     }
     for (int i = 0; i < f->size; i++)
-        out->codes[i] = (uint8_t)pq_nearest_level(f->levels, inverse(scales[i / n]) * x[i]);
+        out->codes[i] = (uint8_t)pq_nearest_in_codebook(f->codebook, inverse(scales[i / n]) * x[i]);
 }

@@ -1,10 +1,37 @@
 // Small steps on top of the primitives, and moving data between memory and lanes.
 #pragma once
-#include "tuning.h"
+#include "search_constants.h"
 
 #include <math.h>
 
+// Capabilities that most ISAs lack: see primitives.h.
+#ifndef HAS_FLOAT_LOOK_UP
+#define HAS_FLOAT_LOOK_UP 0
+#endif
+#ifndef HAS_ROTATE
+#define HAS_ROTATE 0
+#endif
+#ifndef HAS_16_BIT_SUMS
+#define HAS_16_BIT_SUMS 0
+#endif
+#ifndef FLOAT_SUM_START
+#define FLOAT_SUM_START 0
+#endif
+
+#if !HAS_16_BIT_SUMS
+INLINE vi sums_times(sums s, int factor) { return i_mul(sums_total(s), i_set(factor)); }
+INLINE sums sums_resume(vi start) { return sums_start(start); }
+#endif
+
 #define ALL_LANES ((1u << LANES) - 1)
+
+// The same value, but the compiler must hold it in a register, and cannot regroup a sum that it is part of.
+INLINE vi in_register(vi v) {
+#if PQ_X86
+    OPAQUE(v, "v");
+#endif
+    return v;
+}
 
 INLINE vf f_zero(void) { return f_set(0); }
 INLINE vf f_abs(vf v) { return f_from_bits(i_and(f_bits(v), i_set(0x7fffffff))); }
@@ -25,7 +52,7 @@ INLINE vi b_pack(const vi four[4]) {
 
 // All the lanes of four[0], then of the others, as bytes clamped to -128..127.
 INLINE vi signed_bytes(const vi four[4]) {
-    return q_interleave(b_narrow_signed(four[0], four[1], four[2], four[3]));
+    return l128_interleave(b_narrow_signed(four[0], four[1], four[2], four[3]));
 }
 
 // The nearest whole number in low..high: floats this large have no bits left for a fraction.
@@ -47,43 +74,35 @@ INLINE vf power_of_two(vi exponent) {
     return f_from_bits(i_select(f_less(f_from_int(exponent), f_set(2)), subnormal, normal));
 }
 
-// The levels of `f` plus `bias`, in every quad, for b_shuffle.
-INLINE vi level_table(const pq_layout *f, int bias) {
+// The codebook of `f` plus `zero_point`, in every 128-bit lane, for b_shuffle.
+INLINE vi codebook_table(const pq_layout *f, int zero_point) {
     int words[LANES];
     EACH(i, LANES) {
         uint32_t word = 0;
-        EACH(k, 4) word |= (uint32_t)(uint8_t)(f->levels[i % 4 * 4 + k] + bias) << 8 * k;
+        EACH(k, 4) word |= (uint32_t)(uint8_t)(f->codebook[i % 4 * 4 + k] + zero_point) << 8 * k;
         words[i] = (int)word;
     }
     return i_of(words);
 }
 
-// What the kernels that multiply in int8 see added to each weight's integer value, and the largest sum of the
-// two.
-INLINE int bias_of(const pq_layout *f) {
-    return is_wide(f) ? WIDE_BIAS : f->levels ? f->levels[7] : f->codes.zero;
-}
-INLINE int reach_of(const pq_layout *f) {
-    return is_wide(f) ? WIDE_CODES : f->levels ? 2 * bias_of(f) : top_of(f->codes);
+// Stored codes, one to a byte, as their integer values plus `zero_point`.
+INLINE vi with_zero_point(const pq_layout *f, vi codes, int zero_point) {
+    if (f->codebook) return b_shuffle(codebook_table(f, zero_point), codes);
+    if (f->codes.low.bits == 8) return zero_point ? i_xor(codes, b_set(zero_point)) : codes;
+    return zero_point == f->codes.zero_point ? codes : b_sub(codes, b_set(f->codes.zero_point - zero_point));
 }
 
-// Stored codes, one to a byte, as their integer values plus `bias`.
-INLINE vi biased(const pq_layout *f, vi codes, int bias) {
-    if (f->levels) return b_shuffle(level_table(f, bias), codes);
-    if (f->codes.low.bits == 8) return bias ? i_xor(codes, b_set(bias)) : codes;
-    return bias == f->codes.zero ? codes : b_sub(codes, b_set(f->codes.zero - bias));
-}
-
-// Four vectors of QUADS slices each, with four partial sums a slice -> one whole sum a lane.
+// Four vectors of LANES_128 slices each, with four partial sums a slice -> one whole sum a lane.
 INLINE vi slice_sums(const vi parts[4], int largest) {
-    const vi pairs[2] = {q_add_pairs(parts[0], parts[1], largest), q_add_pairs(parts[2], parts[3], largest)};
-    return q_interleave(q_add_pairs(pairs[0], pairs[1], 2 * largest));
+    const vi pairs[2] = {l128_add_pairs(parts[0], parts[1], largest),
+                         l128_add_pairs(parts[2], parts[3], largest)};
+    return l128_interleave(l128_add_pairs(pairs[0], pairs[1], 2 * largest));
 }
 
 // The sum of w times x over `count` vectors.
-INLINE vi products(const vi *w, const vi *x, int count, int reach) {
+INLINE vi products(const vi *w, const vi *x, int count, int max_code) {
     sums s = sums_start(i_set(0));
-    EACH(i, count) s = sums_add(s, w[i], x[i], i, reach);
+    EACH(i, count) s = sums_add(s, w[i], x[i], i, max_code);
     return sums_total(s);
 }
 
@@ -97,19 +116,19 @@ INLINE vf load_floats(const uint8_t *p, pq_dtype dtype) {
 }
 
 INLINE void transpose(vi v[LANES]) {
-    EACH(q, QUADS) q_transpose(v + 4 * q);
+    EACH(q, LANES_128) l128_transpose(v + 4 * q);
     EACH(i, 4) {
-        vi across[QUADS];
-        EACH(q, QUADS) across[q] = v[4 * q + i];
-        q_swap(across);
-        EACH(q, QUADS) v[4 * q + i] = across[q];
+        vi across[LANES_128];
+        EACH(q, LANES_128) across[q] = v[4 * q + i];
+        l128_swap(across);
+        EACH(q, LANES_128) v[4 * q + i] = across[q];
     }
 }
 
 // Lane r of words[i] is word i of the 16 bytes at p + r * stride.
 INLINE void load_words(const uint8_t *p, size_t stride, vi words[4]) {
-    EACH(r, 4) words[r] = q_load(p + r * stride, 4 * stride);
-    q_transpose(words);
+    EACH(r, 4) words[r] = l128_load(p + r * stride, 4 * stride);
+    l128_transpose(words);
 }
 
 // The reverse, for any `count` of words. It writes nothing else.
@@ -128,8 +147,8 @@ INLINE void store_words(uint8_t *p, size_t stride, const vi *words, int count) {
         const int first = 4 * piece + 4 <= count ? 4 * piece : count - 4;
         vi rows[4];
         EACH(i, 4) rows[i] = words[first + i];
-        q_transpose(rows);
-        EACH(r, 4) q_store(p + r * stride + 4 * first, 4 * stride, rows[r]);
+        l128_transpose(rows);
+        EACH(r, 4) l128_store(p + r * stride + 4 * first, 4 * stride, rows[r]);
     }
 }
 
@@ -161,9 +180,9 @@ NOINLINE vf load_columns(const uint8_t *p, pq_dtype dtype, size_t stride, int ro
 }
 
 // Not inlined: given a size that it knows, gcc uses string instructions, which are slow to start.
-NOINLINE const uint8_t *padded(const uint8_t *p, size_t bytes, uint8_t *side, size_t room) {
-    memset(side + bytes, 0, room - bytes);
-    return memcpy(side, p, bytes);
+NOINLINE const uint8_t *padded(const uint8_t *p, size_t bytes, uint8_t *scratch, size_t room) {
+    memset(scratch + bytes, 0, room - bytes);
+    return memcpy(scratch, p, bytes);
 }
 
 INLINE void prefetch_bytes(const uint8_t *p, int count) {

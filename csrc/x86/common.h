@@ -2,7 +2,7 @@
 // name an intrinsic of its width.
 #pragma once
 
-enum { QUADS = LANES / 4, VECTOR_BYTES = 4 * LANES };
+enum { LANES_128 = LANES / 4, VECTOR_BYTES = 4 * LANES };
 
 INLINE vf f_set(float v) { return MM(set1_ps)(v); }
 INLINE vf f_load(const void *p) { return MM(loadu_ps)((const float *)p); }
@@ -49,7 +49,7 @@ INLINE vi b_narrow_signed(vi a, vi b, vi c, vi d) {
     return MM(packs_epi16)(MM(packs_epi32)(a, b), MM(packs_epi32)(c, d));
 }
 
-#if LANES < 16
+#ifndef HAS_MASK_REGISTERS
 INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
     // psignb gives 0 where the bit is clear. It negates where the bit is the top one, so that is done twice.
     return i_or(v, MM(sign_epi8)(MM(sign_epi8)(value, bit), i_and(bytes, bit)));
@@ -64,7 +64,7 @@ INLINE vf f_select(vm m, vf yes, vf no) { return MM(blendv_ps)(no, yes, m); }
 INLINE vf f_add_where(vm m, vf a, vf b) { return f_add(a, m_and(m, b)); }
 #endif
 
-INLINE void q_transpose(vi v[4]) {
+INLINE void l128_transpose(vi v[4]) {
     const vi ab01 = MM(unpacklo_epi32)(v[0], v[1]), ab23 = MM(unpackhi_epi32)(v[0], v[1]);
     const vi cd01 = MM(unpacklo_epi32)(v[2], v[3]), cd23 = MM(unpackhi_epi32)(v[2], v[3]);
     v[0] = MM(unpacklo_epi64)(ab01, cd01);
@@ -73,7 +73,7 @@ INLINE void q_transpose(vi v[4]) {
     v[3] = MM(unpackhi_epi64)(ab23, cd23);
 }
 
-INLINE vi q_add_pairs(vi a, vi b, int largest) {
+INLINE vi l128_add_pairs(vi a, vi b, int largest) {
     if (largest <= INT16_MAX) return MM(madd_epi16)(MM(packs_epi32)(a, b), MM(set1_epi16)(1));
     const vf x = f_from_bits(a), y = f_from_bits(b);
     return i_add(f_bits(MM(shuffle_ps)(x, y, 0x88)), f_bits(MM(shuffle_ps)(x, y, 0xdd)));
@@ -103,19 +103,21 @@ enum { SIGNED_CODES = 0 };
 
 #ifdef DPBUSD
 // vpdpbusd multiplies unsigned by signed bytes and sums in 32 bits, so wide codes get 128 added.
-enum { WIDE_BIAS = 128 };
-#define TILE_START 0x4b400000
+enum { WIDE_ZERO_POINT = 128 };
+#define FLOAT_SUM_START 0x4b400000
 typedef vi sums;
 INLINE sums sums_start(vi start) { return start; }
-INLINE sums sums_add(sums s, vi w, vi x, int step, int reach) {
-    (void)step, (void)reach;
+INLINE sums sums_add(sums s, vi w, vi x, int step, int max_code) {
+    (void)step, (void)max_code;
     return DPBUSD(s, w, x);
 }
 INLINE vi sums_total(sums s) { return s; }
 #else
-// vpmaddubsw sums pairs in 16 bits, with saturation. A pair is at most 2 * reach * 128, so that 8 steps of
-// 4-bit codes fit in `narrow` before it has to be widened. Wide codes stay signed, and go a step at a time.
-enum { WIDE_BIAS = 0 };
+// vpmaddubsw sums pairs in 16 bits, with saturation. A pair is at most 2 * max_code * 127, so 8 steps of
+// 4-bit codes fit in `narrow` before it has to be widened. With x = -128, two steps fit: 2 * 2 * 63 * 128 =
+// 32256. Wide codes stay signed, and are widened at every step.
+#define HAS_16_BIT_SUMS 1
+enum { WIDE_ZERO_POINT = 0 };
 
 // Left alone, compilers regroup a long sum so that all its terms are alive at once, and spill them.
 INLINE vi in_order(vi v) {
@@ -127,23 +129,25 @@ typedef struct {
     vi wide, narrow;
 } sums;
 INLINE sums sums_start(vi start) { return (sums){start, i_set(0)}; }
+INLINE sums sums_resume(vi start) { return (sums){i_set(0), start}; }
+INLINE vi sums_times(sums s, int factor) { return MM(mullo_epi16)(s.narrow, MM(set1_epi16)((short)factor)); }
 INLINE vi sums_total(sums s) { return i_add(s.wide, MM(madd_epi16)(s.narrow, MM(set1_epi16)(1))); }
-INLINE sums sums_add(sums s, vi w, vi x, int step, int reach) {
-    if (reach == ANY_BYTES) {
+INLINE sums sums_add(sums s, vi w, vi x, int step, int max_code) {
+    if (max_code == ANY_BYTES) {
         // w is its low 7 bits less its top bit. A pair can reach +32768, so it is formed negated.
         const vi low = MM(maddubs_epi16)(i_and(w, i_set(0x7f7f7f7f)), x);
         const vi top = MM(maddubs_epi16)(i_and(w, i_set(0x80808080)), x);
         s.wide = i_sub(s.wide, MM(madd_epi16)(MM(sub_epi16)(top, low), MM(set1_epi16)(1)));
         return s;
     }
-    const bool wide = reach == WIDE_CODES;
+    const bool wide = max_code == WIDE_CODES;
     const vi pairs = wide ? MM(maddubs_epi16)(MM(abs_epi8)(w), MM(sign_epi8)(x, w)) : MM(maddubs_epi16)(w, x);
-    if (step == 0) return (sums){s.wide, pairs};
-    if (wide || step % (INT16_MAX / (2 * reach * 128)) == 0) return (sums){in_order(sums_total(s)), pairs};
+    const bool is_full = step && (wide || step % (INT16_MAX / (2 * max_code * 127)) == 0);
+    if (is_full) return (sums){in_order(sums_total(s)), pairs};
     return (sums){s.wide, in_order(MM(add_epi16)(s.narrow, pairs))};
 }
 #endif
 
-INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int reach) {
-    return sums_add(s, w, i_set(read_u32(x + 4 * word)), step, reach);
+INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int max_code) {
+    return sums_add(s, w, i_set(read_u32(x + 4 * word)), step, max_code);
 }

@@ -1,6 +1,6 @@
-// The primitives on 128-bit registers, without F16C or FMA. vector/contract.h says what each must do.
+// The primitives on 128-bit registers, without F16C or FMA. vector/primitives.h says what each must do.
 #pragma once
-#include "vector/contract.h"
+#include "vector/primitives.h"
 
 #include <immintrin.h>
 
@@ -35,5 +35,5 @@ INLINE void h_store(uint8_t *p, vh v) { _mm_storel_epi64((vh *)p, v); }
 INLINE vi h_widen(vh v) { return _mm_cvtepu16_epi32(v); }
 INLINE vh h_narrow(vi v) { return _mm_packus_epi32(v, v); }
 
-#include "vector/one_quad.h"
-#include "vector/soft_half.h"
+#include "vector/portable/single_128.h"
+#include "vector/portable/soft_float16.h"

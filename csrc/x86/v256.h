@@ -1,6 +1,6 @@
-// The primitives on 256-bit registers. vector/contract.h says what each must do.
+// The primitives on 256-bit registers. vector/primitives.h says what each must do.
 #pragma once
-#include "vector/contract.h"
+#include "vector/primitives.h"
 
 #include <immintrin.h>
 
@@ -38,7 +38,7 @@ INLINE vi i_load_signed_bytes(const uint8_t *p) {
 INLINE vi i_right_by(vi v, int n) { return _mm256_srlv_epi32(v, i_set(n)); }
 INLINE vi i_right_each(vi v, const int n[LANES]) { return _mm256_srlv_epi32(v, i_of(n)); }
 
-INLINE vh h_load(const uint8_t *p) { return load_quad(p); }
+INLINE vh h_load(const uint8_t *p) { return load_128(p); }
 INLINE void h_store(uint8_t *p, vh v) { _mm_storeu_si128((vh *)p, v); }
 INLINE vi h_widen(vh v) { return _mm256_cvtepu16_epi32(v); }
 INLINE vh h_narrow(vi v) {
@@ -47,32 +47,32 @@ INLINE vh h_narrow(vi v) {
 INLINE vf h_to_float(vh v) { return _mm256_cvtph_ps(v); }
 INLINE vh h_from_float(vf v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 
-INLINE vi two_quads(const uint8_t *a, const uint8_t *b) {
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(load_quad(a)), load_quad(b), 1);
+INLINE vi load_2x128(const uint8_t *a, const uint8_t *b) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(load_128(a)), load_128(b), 1);
 }
 
-INLINE vi q_gather(const uint8_t *p, const int at[QUADS], int limit) {
+INLINE vi l128_gather(const uint8_t *p, const int at[LANES_128], int limit) {
     (void)limit;
-    if (at[1] == at[0]) return _mm256_broadcastsi128_si256(load_quad(p + at[0]));
-    return at[1] == at[0] + 16 ? i_load(p + at[0]) : two_quads(p + at[0], p + at[1]);
+    if (at[1] == at[0]) return _mm256_broadcastsi128_si256(load_128(p + at[0]));
+    return at[1] == at[0] + 16 ? i_load(p + at[0]) : load_2x128(p + at[0], p + at[1]);
 }
 
-INLINE void q_swap(vi v[QUADS]) {
+INLINE void l128_swap(vi v[LANES_128]) {
     const vi firsts = _mm256_inserti128_si256(v[0], _mm256_castsi256_si128(v[1]), 1);
     v[1] = _mm256_permute2x128_si256(v[0], v[1], 0x31);
     v[0] = firsts;
 }
 
-INLINE void q_gather_pairs(const uint8_t *p, const int at[QUADS], vi pair[2]) {
-    EACH(half, 2) pair[half] = two_quads(p + at[0] + 16 * half, p + at[1] + 16 * half);
+INLINE void l128_gather_pairs(const uint8_t *p, const int at[LANES_128], vi pair[2]) {
+    EACH(half, 2) pair[half] = load_2x128(p + at[0] + 16 * half, p + at[1] + 16 * half);
 }
 
-INLINE vi q_load(const uint8_t *p, size_t stride) { return two_quads(p, p + stride); }
-INLINE void q_store(uint8_t *p, size_t stride, vi v) {
+INLINE vi l128_load(const uint8_t *p, size_t stride) { return load_2x128(p, p + stride); }
+INLINE void l128_store(uint8_t *p, size_t stride, vi v) {
     h_store(p, _mm256_castsi256_si128(v));
     h_store(p + stride, _mm256_extracti128_si256(v, 1));
 }
 
-INLINE vi q_interleave(vi v) {
+INLINE vi l128_interleave(vi v) {
     return _mm256_permutevar8x32_epi32(v, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }

@@ -1,10 +1,13 @@
-// The primitives on 512-bit registers. vector/contract.h says what each must do.
+// The primitives on 512-bit registers. vector/primitives.h says what each must do.
 #pragma once
-#include "vector/contract.h"
+#include "vector/primitives.h"
 
 #include <immintrin.h>
 
 #define LANES 16
+#define HAS_ROTATE 1
+#define HAS_FLOAT_LOOK_UP 1
+#define HAS_MASK_REGISTERS 1
 #define MM(name) _mm512_##name
 #define SI(name) _mm512_##name##_si512
 typedef __m512 vf;
@@ -42,8 +45,8 @@ INLINE void f_store_doubles(uint8_t *p, vf v) {
     _mm512_storeu_pd(p + 64, _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1)));
 }
 
-INLINE __m128i load_quad(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
-INLINE vi i_load_signed_bytes(const uint8_t *p) { return _mm512_cvtepi8_epi32(load_quad(p)); }
+INLINE __m128i load_128(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
+INLINE vi i_load_signed_bytes(const uint8_t *p) { return _mm512_cvtepi8_epi32(load_128(p)); }
 INLINE vi i_right_by(vi v, int n) { return _mm512_srlv_epi32(v, i_set(n)); }
 INLINE vi i_right_each(vi v, const int n[LANES]) { return _mm512_rorv_epi32(v, i_of(n)); }
 
@@ -67,7 +70,7 @@ INLINE int window_for(int at, int unit, int limit) {
 // instructions of gather_eight would outnumber all the rest.
 INLINE __m128i blend_eight(const uint8_t *p, const int at[8]) {
     __m128i v[8];
-    EACH(i, 8) v[i] = load_quad(p + at[i] - 2 * i);
+    EACH(i, 8) v[i] = load_128(p + at[i] - 2 * i);
     EACH(i, 4) v[i] = _mm_blend_epi16(v[2 * i], v[2 * i + 1], 0xaa);
     EACH(i, 2) v[i] = _mm_blend_epi32(v[2 * i], v[2 * i + 1], 0xa);
     return _mm_blend_epi32(v[0], v[1], 0xc);
@@ -80,10 +83,10 @@ INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(halves[0]), halves[1], 1);
 }
 
-INLINE vi four_quads(const uint8_t *a, const uint8_t *b, const uint8_t *c, const uint8_t *d) {
-    vi v = _mm512_inserti32x4(_mm512_castsi128_si512(load_quad(a)), load_quad(b), 1);
-    v = _mm512_inserti32x4(v, load_quad(c), 2);
-    return _mm512_inserti32x4(v, load_quad(d), 3);
+INLINE vi load_4x128(const uint8_t *a, const uint8_t *b, const uint8_t *c, const uint8_t *d) {
+    vi v = _mm512_inserti32x4(_mm512_castsi128_si512(load_128(a)), load_128(b), 1);
+    v = _mm512_inserti32x4(v, load_128(c), 2);
+    return _mm512_inserti32x4(v, load_128(d), 3);
 }
 
 INLINE bool in_window(int at, int start) {
@@ -91,47 +94,47 @@ INLINE bool in_window(int at, int start) {
 }
 
 // As few loads as the places allow: one broadcast, one or two wide loads and a permute, or four narrow loads.
-INLINE vi q_gather(const uint8_t *p, const int at[QUADS], int limit) {
+INLINE vi l128_gather(const uint8_t *p, const int at[LANES_128], int limit) {
     if (at[0] == at[1] && at[0] == at[2] && at[0] == at[3])
-        return _mm512_broadcast_i32x4(load_quad(p + at[0]));
+        return _mm512_broadcast_i32x4(load_128(p + at[0]));
     const int first = window_for(at[0], 4, limit);
     int second = first, order[LANES];
     bool fits = true, straight = true;
-    EACH(q, QUADS) {
+    EACH(q, LANES_128) {
         if (!in_window(at[q], first) && second == first) second = window_for(at[q], 4, limit);
         const bool early = in_window(at[q], first);
         fits &= early || in_window(at[q], second);
         straight &= at[q] == first + 16 * q;
         EACH(i, 4) order[4 * q + i] = (early ? (at[q] - first) / 4 : 16 + (at[q] - second) / 4) + i;
     }
-    if (!fits) return four_quads(p + at[0], p + at[1], p + at[2], p + at[3]);
+    if (!fits) return load_4x128(p + at[0], p + at[1], p + at[2], p + at[3]);
     if (straight) return i_load(p + first);
     if (second == first) return _mm512_permutexvar_epi32(i_of(order), i_load(p + first));
     return _mm512_permutex2var_epi32(i_load(p + first), i_of(order), i_load(p + second));
 }
 
-INLINE vi two_halves(const uint8_t *a, const uint8_t *b) {
+INLINE vi load_2x256(const uint8_t *a, const uint8_t *b) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(h_load(a)), h_load(b), 1);
 }
 
-INLINE void q_gather_pairs(const uint8_t *p, const int at[QUADS], vi pair[2]) {
-    const vi ab = two_halves(p + at[0], p + at[1]), cd = two_halves(p + at[2], p + at[3]);
+INLINE void l128_gather_pairs(const uint8_t *p, const int at[LANES_128], vi pair[2]) {
+    const vi ab = load_2x256(p + at[0], p + at[1]), cd = load_2x256(p + at[2], p + at[3]);
     pair[0] = _mm512_shuffle_i32x4(ab, cd, 0x88);
     pair[1] = _mm512_shuffle_i32x4(ab, cd, 0xdd);
 }
 
-INLINE vi q_load(const uint8_t *p, size_t stride) {
-    return four_quads(p, p + stride, p + 2 * stride, p + 3 * stride);
+INLINE vi l128_load(const uint8_t *p, size_t stride) {
+    return load_4x128(p, p + stride, p + 2 * stride, p + 3 * stride);
 }
-INLINE void q_store(uint8_t *p, size_t stride, vi v) {
+INLINE void l128_store(uint8_t *p, size_t stride, vi v) {
     _mm_storeu_si128((__m128i *)p, _mm512_castsi512_si128(v));
     _mm_storeu_si128((__m128i *)(p + stride), _mm512_extracti32x4_epi32(v, 1));
     _mm_storeu_si128((__m128i *)(p + 2 * stride), _mm512_extracti32x4_epi32(v, 2));
     _mm_storeu_si128((__m128i *)(p + 3 * stride), _mm512_extracti32x4_epi32(v, 3));
 }
 
-// a0 a1 a2 a3, b0 .., c0 .., d0 ..  ->  a0 b0 c0 d0, a1 .., a2 .., a3 .., where each name is a whole quad
-INLINE void q_swap(vi v[QUADS]) {
+// a0 a1 a2 a3, b0 .., c0 .., d0 ..  ->  a0 b0 c0 d0, a1 .., a2 .., a3 .., where each name is a 128-bit lane
+INLINE void l128_swap(vi v[LANES_128]) {
     const vi ab02 = _mm512_shuffle_i32x4(v[0], v[1], 0x88), ab13 = _mm512_shuffle_i32x4(v[0], v[1], 0xdd);
     const vi cd02 = _mm512_shuffle_i32x4(v[2], v[3], 0x88), cd13 = _mm512_shuffle_i32x4(v[2], v[3], 0xdd);
     v[0] = _mm512_shuffle_i32x4(ab02, cd02, 0x88);
@@ -140,7 +143,7 @@ INLINE void q_swap(vi v[QUADS]) {
     v[3] = _mm512_shuffle_i32x4(ab13, cd13, 0xdd);
 }
 
-INLINE vi q_interleave(vi v) {
+INLINE vi l128_interleave(vi v) {
     int order[LANES];
     EACH(i, LANES) order[i] = i % 4 * 4 + i / 4;
     return _mm512_permutexvar_epi32(i_of(order), v);

@@ -1,7 +1,9 @@
 """Matrix products with quantized weights."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,14 @@ from .arrays import (
     FLOAT32,
     Array,
     Floats,
+    as_array,
     as_floats,
     check_out,
     empty,
     from_buffer,
     read_floats,
 )
-from .blocks import Blocks, check_weights, in_ggml_layout, matrices
+from .blocks import Blocks, check_weights, in_ggml_layout
 from .checking import checkable
 from .decoding import convert
 from .methods import number
@@ -27,44 +30,80 @@ from .threads import BETWEEN_SIGNALS, spells, thread_count
 
 # Nanoseconds per weight, roughly: to read it, and to multiply it by one token.
 _READ_NS = 0.008
-_TOKEN_NS = {lib.PQ_INT8_PER_BLOCK: 0.003, lib.PQ_INT8_STATIC: 0.003, lib.PQ_KEEP_FLOAT: 0.015}
-_SCALAR_NS = 4
+_INT8_NS, _FLOAT_NS, _SCALAR_NS = 0.003, 0.015, 4
+# Long calls are cut at multiples of every tile's tokens. The cuts must not depend on the threads, because a
+# very short run of tokens sums in another order.
+_TOKENS_TOGETHER = 12
+
+_ACTIVATIONS = {"int8": lib.PQ_INT8_PER_BLOCK, "float32": lib.PQ_KEEP_FLOAT}
 
 # Looked up once, for small calls' sake.
-_PER_BLOCK, _KEEP_FLOAT = lib.PQ_INT8_PER_BLOCK, lib.PQ_KEEP_FLOAT
+_DEFAULT = lib.PQ_INT8_PER_BLOCK, 0.0
 _allocate, _linear, _NO_BIAS = np.empty, lib.pq_linear, ffi.NULL
 
 
-def _rounding(activations: str, activation_scale: float | None) -> tuple[int, float]:
-    if activations not in ("int8", "float32"):
-        raise ValueError(f"activations must be 'int8' or 'float32', not {activations!r}")
+def _activation_mode(activations: str, activation_scale: float | None) -> tuple[int, float]:
+    """The pq_activations and the static scale."""
+    if not isinstance(activations, str) or activations not in _ACTIVATIONS:
+        raise ValueError(f"activations must be {' or '.join(map(repr, _ACTIVATIONS))}, not {activations!r}")
     if activation_scale is None:
-        return _PER_BLOCK if activations == "int8" else _KEEP_FLOAT, 0.0
+        return _ACTIVATIONS[activations], 0.0
     if activations != "int8":
-        raise ValueError("activation_scale rounds to int8, so it cannot go with activations='float32'")
+        raise ValueError(
+            f"activation_scale sets the one int8 scale, so it cannot go with activations={activations!r}"
+        )
     return lib.PQ_INT8_STATIC, number("activation_scale", activation_scale, 1e-30, 1e30)
+
+
+def _token_ns(isa_id: int, mode: int) -> float:
+    return _SCALAR_NS if isa_id == SCALAR else _FLOAT_NS if mode == lib.PQ_KEEP_FLOAT else _INT8_NS
+
+
+def _check_columns(x: tuple[int, ...], w: tuple[int, ...]) -> None:
+    if x[-1:] != w[-1:]:
+        advice = ""
+        if x and x[-1:] == w[-2:-1]:
+            advice = "; w must have a row for each output, so quantize the transposed weights"
+        elif x[-2:-1] == w[-1:]:
+            advice = "; x must have a row for each token, so transpose it, or use w @ x"
+        raise ValueError(f"the last axis of x, shape {x}, must match that of w, shape {w}{advice}")
 
 
 @functools.lru_cache(maxsize=1024)  # for a small layer, planning takes as long as multiplying
 def _plan(
-    x: tuple[int, ...], w: tuple[int, ...], isa_id: int, rounding: int
+    x: tuple[int, ...], w: tuple[int, ...], isa_id: int, mode: int
 ) -> tuple[tuple[int, ...], int, float]:
     """The result's shape, the number of tokens and the work, given the operands' shapes."""
     if len(w) > 2:
         raise ValueError(f"w must be a matrix, not shape {w}; give experts=, or take one as w[i]")
-    if x[-1:] != w[-1:]:
-        raise ValueError(f"the last axis of x, shape {x}, must match that of w, shape {w}")
+    _check_columns(x, w)
     tokens = math.prod(x[:-1])
-    work = math.prod(w) * (_READ_NS + tokens * (_SCALAR_NS if isa_id == SCALAR else _TOKEN_NS[rounding]))
-    return x[:-1] + w[:-1], tokens, work
+    return x[:-1] + w[:-1], tokens, math.prod(w) * (_READ_NS + tokens * _token_ns(isa_id, mode))
 
 
-def _float32_bias(bias: Any, shape: tuple[int, ...], isa: str | None) -> Array:
+def _runnable_weights(x: object, w: object, isa_id: int) -> Blocks:
+    """`w` in a layout that this ISA reads."""
+    if isinstance(x, Blocks) and not isinstance(w, Blocks):
+        raise TypeError("the arguments are swapped: call linear(x, w), with the floats first, or use w @ x")
+    if isinstance(transposed := getattr(w, "T", None), Blocks) and not isinstance(w, Blocks):
+        raise TypeError(f"linear transposes w itself, so give w, of shape {transposed.shape}, and not w.T")
+    weights = check_weights(w, "w")
+    return weights if weights._lanes == PACK_LANES[isa_id] else in_ggml_layout(weights)
+
+
+def _bias_pointer(bias: Any, shape: tuple[int, ...], isa: str | None) -> tuple[Array | None, Any]:
+    if bias is None:
+        return None, _NO_BIAS
     if type(bias) is not np.ndarray or bias.dtype is not FLOAT32 or not bias.flags.c_contiguous:
         bias = convert(as_floats(bias, "bias"), FLOAT32, isa=isa)
     if bias.shape != shape:
         raise ValueError(f"bias must have shape {shape}, one per row of w, not {bias.shape}")
-    return np.asarray(bias)
+    return bias, from_buffer(BYTE_ARRAY, bias)
+
+
+def _check_done(done: int) -> None:
+    if not done:
+        raise MemoryError("no memory for the quantized activations")
 
 
 @checkable
@@ -82,42 +121,26 @@ def linear(
 ) -> Floats:
     """`x @ w.T + bias` in float32, for `x` of shape (..., k) and `w` of shape (n, k).
 
-    Activations are rounded to int8 with a scale per 32 of them, or as `round(x * activation_scale)` clipped
+    Activations are quantized to int8 with a scale for each 32, or as `round(x * activation_scale)` clipped
     to 127. `activations="float32"` keeps them as they are.
+
+    With `experts`, whole numbers of shape (..., used), `w` has shape (experts, n, k) and the result has
+    shape (..., used, n). `x` may then have a row for each of those, as (..., used, k).
     """
     isa_id = find_isa(isa)
     is_usual = activations == "int8" and activation_scale is None
-    rounding, scale = (_PER_BLOCK, 0.0) if is_usual else _rounding(activations, activation_scale)
-    if not isinstance(w, Blocks):
-        check_weights(w, "w")
-    if w._lanes and w._lanes != PACK_LANES[isa_id]:
-        w = in_ggml_layout(w)
+    mode, scale = _DEFAULT if is_usual else _activation_mode(activations, activation_scale)
+    if not isinstance(w, Blocks) or (w._lanes and w._lanes != PACK_LANES[isa_id]):
+        w = _runnable_weights(x, w, isa_id)
     source, kind, pointer = read_floats(x, "x")
-    if experts is not None:
-        ids = np.asarray(experts)
-        inputs = np.broadcast_to(
-            source if source.ndim > ids.ndim else source[..., None, :], (*ids.shape, source.shape[-1])
-        )
-        result = np.empty((*ids.shape, w._shape[-2]), FLOAT32)
-        for index in np.unique(ids):
-            one = Blocks()
-            one._bytes, one._spec, one._shape = matrices(w._bytes)[index], w._spec, w._shape[1:]
-            one._lanes, one._matrix = w._lanes, None
-            result[ids == index] = linear(
-                inputs[ids == index],
-                one,
-                None if bias is None else bias[index],
-                activations=activations,
-                activation_scale=activation_scale,
-                isa=isa,
-                threads=threads,
-            )
-        return result
-    shape, tokens, work = _plan(source.shape, w._shape, isa_id, rounding)
-    start = _NO_BIAS
-    if bias is not None:
-        bias = _float32_bias(bias, w._shape[:-1], isa)
-        start = from_buffer(BYTE_ARRAY, bias)
+    if experts is None:
+        shape, tokens, work = _plan(source.shape, w._shape, isa_id, mode)
+    else:
+        ids = _expert_ids(experts, source.shape, w._shape)
+        shape, tokens = (*ids.shape, w._shape[1]), math.prod(ids.shape[:-1])
+        weights = w._shape[1] * w._shape[2]
+        work = weights * (min(ids.size, len(w._bytes)) * _READ_NS + ids.size * _token_ns(isa_id, mode))
+    bias, start = (None, _NO_BIAS) if bias is None else _bias_pointer(bias, w._shape[:-1], isa)
     if out is not None:
         y = check_out(out, shape, FLOAT32, as_floats(x, "x"), w._bytes, bias)
     else:
@@ -125,17 +148,76 @@ def linear(
 
     count = thread_count(threads, work)
     matrix, target = w._matrix or w._describe(), from_buffer(BYTE_ARRAY, y)
-    if work < BETWEEN_SIGNALS:
-        done = _linear(isa_id, matrix, pointer, kind, tokens, rounding, scale, start, target, count)
-    else:
-        done = True
-        # The cuts must not depend on the threads: a very short run of tokens sums in another order.
-        for first, length in spells(tokens, work, 12):
-            x_at, y_at = pointer + first * (source.nbytes // tokens), target + first * (y.nbytes // tokens)
-            done &= _linear(isa_id, matrix, x_at, kind, length, rounding, scale, start, y_at, count)
-    if not done:
-        raise MemoryError("no memory for the rounded activations")
+    if work < BETWEEN_SIGNALS and experts is None:
+        _check_done(_linear(isa_id, matrix, pointer, kind, tokens, mode, scale, start, target, count))
+        return y if shape or out is not None else y[()]
+
+    # Each cut reads the weights again, so a mixture of experts is cut less often.
+    for first, length in spells(tokens, work if experts is None else work / 4, _TOKENS_TOGETHER):
+        x_at, y_at = pointer + first * (source.nbytes // tokens), target + first * (y.nbytes // tokens)
+        rest = x_at, kind, length, mode, scale, start, y_at, count
+        if experts is None:
+            _check_done(_linear(isa_id, matrix, *rest))
+        else:
+            slots, is_per_slot = ids.shape[-1], source.shape[:-1] == ids.shape
+            routes = from_buffer("int32_t[]", ids)
+            routing = ffi.new("pq_routing *", (len(w._bytes), slots, routes + first * slots, is_per_slot))
+            _check_done(lib.pq_linear_experts(isa_id, matrix, routing, *rest))
     return y if shape or out is not None else y[()]
+
+
+def _expert_ids(experts: Any, x: tuple[int, ...], w: tuple[int, ...]) -> Array:
+    """The ids as C reads them: a copy, which no other thread can change once it is checked."""
+    if len(w) != 3:
+        raise ValueError(f"with experts=, w must have shape (experts, n, k), not {w}")
+    _check_columns(x, w)
+    ids = np.array(as_array(experts, "experts"), order="C")
+    if ids.dtype.kind not in "iu" and ids.size:
+        raise TypeError(f"experts must be whole numbers, not {ids.dtype}")
+    if not ids.ndim or x[:-1] not in (ids.shape[:-1], ids.shape, (*ids.shape[:-1], 1)):
+        raise ValueError(
+            f"experts of shape {ids.shape} do not fit x of shape {x}: for experts of shape (..., used), "
+            "x has shape (..., k) or (..., used, k)"
+        )
+    if (wrong := (ids < 0) | (ids >= w[0])).any():
+        where = tuple(np.argwhere(wrong)[0].tolist())
+        raise ValueError(f"experts{list(where)} is {ids[where]}, but w has experts 0 to {w[0] - 1}")
+    return ids.astype(np.int32, copy=False)
+
+
+def linear_each(
+    x: Any,
+    weights: Sequence[Blocks],
+    biases: Sequence[Any] | None = None,
+    *,
+    activations: str = "int8",
+    activation_scale: float | None = None,
+    isa: str | None = None,
+    threads: int | None = None,
+) -> list[Floats]:
+    """`linear(x, w, bias)` for each matrix. Neighbours of one format and layout quantize `x` once."""
+    isa_id, (mode, scale) = find_isa(isa), _activation_mode(activations, activation_scale)
+    source, kind, pointer = read_floats(x, "x")
+    runnable = [_runnable_weights(x, w, isa_id) for w in weights]
+    layers = zip(runnable, biases or [None] * len(runnable), strict=True)
+    results: list[Floats] = []
+    for _, alike in itertools.groupby(layers, lambda layer: (layer[0]._spec, layer[0]._lanes)):
+        described, total = [], 0.0
+        for w, bias in alike:
+            shape, tokens, work = _plan(source.shape, w._shape, isa_id, mode)
+            results.append(empty(shape, FLOAT32))
+            start = _bias_pointer(bias, w._shape[:-1], isa)[1]
+            described.append((w._matrix or w._describe(), start, from_buffer(BYTE_ARRAY, results[-1])))
+            total += work
+        count = thread_count(threads, total)
+        for first, length in spells(tokens, total, _TOKENS_TOGETHER):
+            shifted = [(matrix, start, y + first * (len(y) // tokens)) for matrix, start, y in described]
+            x_at = pointer + first * (source.nbytes // tokens)
+            c_layers = ffi.new("pq_layer[]", shifted)
+            _check_done(
+                lib.pq_linear_each(isa_id, c_layers, len(shifted), x_at, kind, length, mode, scale, count)
+            )
+    return results
 
 
 def weights_times(w: Blocks, x: Any) -> Floats:
@@ -144,6 +226,7 @@ def weights_times(w: Blocks, x: Any) -> Floats:
     if x.ndim == 1:
         return linear(x, w)
     if x.ndim == 0 or x.shape[-2] != w._shape[-1]:
-        raise ValueError(f"w of shape {w._shape} cannot multiply x of shape {x.shape}")
+        advice = "; for rows of tokens, use x @ w.T" if x.shape[-1:] == w._shape[-1:] else ""
+        raise ValueError(f"w of shape {w._shape} cannot multiply x of shape {x.shape}{advice}")
     y = linear(x.swapaxes(-1, -2), w)
     return y.swapaxes(-1, -2) if len(w._shape) == 2 else y

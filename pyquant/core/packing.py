@@ -3,9 +3,10 @@
 from typing import Any
 
 from .._native import lib
+from .arrays import Bytes
 from .blocks import Blocks, check_weights, in_ggml_layout, reorder
 from .checking import checkable
-from .registry import PACK_LANES, find_isa
+from .registry import PACK_LANES, Format, find_isa
 from .tensor import QTensor, Quantized, wrap
 
 
@@ -30,10 +31,14 @@ class PackedTensor(Quantized):
 def pack(w: QTensor | PackedTensor, *, isa: str | None = None, threads: int | None = None) -> PackedTensor:
     """The same weights, in as many bytes, laid out for `linear` and `@` on this CPU."""
     plain = in_ggml_layout(check_weights(w, "w"))
+    data = reorder(lib.pq_pack, find_isa(isa), plain, threads)
+    return wrap_packed(data, plain._spec, plain._shape, isa)
+
+
+def wrap_packed(data: Bytes, spec: Format, shape: tuple[int, ...], isa: str | None = None) -> PackedTensor:
+    """A PackedTensor over bytes that `pack` made for this ISA."""
     packed = object.__new__(PackedTensor)
-    packed._isa = find_isa(isa)
-    packed._bytes = reorder(lib.pq_pack, packed._isa, plain, threads)
-    packed._spec, packed._shape = plain._spec, plain._shape
+    packed._bytes, packed._spec, packed._shape, packed._isa = data, spec, shape, find_isa(isa)
     packed._lanes, packed._matrix = PACK_LANES[packed._isa], None
     return packed
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from .._native import ffi, lib
 
+lib.pq_init()
+
 FormatLike = str | Enum  # a name in any case, or a gguf.GGMLQuantizationType
 
 
@@ -21,6 +23,7 @@ class Format(NamedTuple):
     levels: tuple[int, ...] | None  # what each code means, where that is not code - zero
     has_offset: bool
     has_sub_scales: bool
+    needs_importance: bool = False  # ggml's quantizer refuses to run without it
 
     @property
     def bits_per_weight(self) -> float:

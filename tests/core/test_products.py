@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import pyquant
 from pyquant import dequantize, linear, pack, quantize, vec_dot, vec_dot_q4_0
+from pyquant.core.matmul import linear_each
 from pyquant.core.registry import FORMATS
 
 
@@ -135,7 +136,7 @@ def test_the_operator_has_numpys_meanings(shape, prepare, normal):
 def test_pack_converts_back_exactly(isa, format, rows, normal):
     w = quantize(normal(rows, 3 * FORMATS[format].block_size), format)
     packed = pack(w, isa=isa)
-    assert (packed.format, packed.shape) == (w.format, w.shape) and packed.nbytes <= 1.1 * w.nbytes
+    assert (packed.format, packed.shape) == (w.format, w.shape) and packed.nbytes == w.nbytes
     assert_array_equal(packed.unpack().data, w.data)
     assert_array_equal(dequantize(packed), dequantize(w))
 
@@ -171,7 +172,10 @@ EXPERTS = quantize(np.ones((2, 4, 64)), "q4_0")
         (lambda: vec_dot_q4_0(bytes(36), bytes(67)), ValueError, "67 bytes"),
         (lambda: vec_dot_q4_0(W.data, np.ones(256)), ValueError, "one row"),
         (lambda: linear(X[:32], W), ValueError, "last axis"),
-        (lambda: linear(W, X), TypeError, "w must be a QTensor"),
+        (lambda: linear(W, X), TypeError, "swapped"),
+        (lambda: linear(X, X), TypeError, "w must be a QTensor"),
+        (lambda: linear(X, W.T), TypeError, "not w.T"),
+        (lambda: linear(X[:4], W), ValueError, "transposed weights"),
         (lambda: linear(W, W), TypeError, "already quantized"),
         (lambda: linear(X, EXPERTS), ValueError, "give experts="),
         (lambda: linear(X, W, X), ValueError, r"bias must have shape \(4,\)"),
@@ -190,3 +194,51 @@ EXPERTS = quantize(np.ones((2, 4, 64)), "q4_0")
 def test_wrong_operands_are_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("activations", ["int8", "float32"])
+@pytest.mark.parametrize("format", ["q4_0", "q4_k", "q8_0"])
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 64), (5, 37), (150, 80), (3, 2)])
+def test_experts_give_what_each_expert_gives_alone(isa, format, activations, tokens, rows):
+    rng = np.random.default_rng(tokens)
+    w = pyquant.quantize(rng.standard_normal((5, rows, 256), np.float32), format)
+    bias = rng.standard_normal((5, rows), np.float32)
+    ids = rng.integers(4, size=(tokens, 3))  # expert 4 is never used
+    options = {"activations": activations, "isa": isa}
+    for x in (
+        rng.standard_normal((tokens, 256), np.float32),
+        rng.standard_normal((tokens, 3, 256), np.float32),
+    ):
+        inputs = np.broadcast_to(x.reshape(tokens, -1, 256), (tokens, 3, 256))
+        expected = np.empty((tokens, 3, rows), np.float32)
+        for e in range(5):
+            expected[ids == e] = linear(inputs[ids == e], pack(w[e], isa=isa), bias[e], **options)
+        assert np.array_equal(linear(x, pack(w, isa=isa), bias, experts=ids, threads=2, **options), expected)
+        assert np.allclose(linear(x, w, bias, experts=ids, **options), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ids", "error", "message"),
+    [
+        ([0, 2], ValueError, r"experts\[1\] is 2, but w has experts 0 to 1"),
+        ([-1], ValueError, "is -1"),
+        ([2**32], ValueError, "is 4294967296"),
+        ([0.0], TypeError, "whole numbers"),
+        ([[0], [1]], ValueError, "do not fit"),
+        (0, ValueError, "do not fit"),
+    ],
+)
+def test_wrong_experts_are_refused(ids, error, message):
+    with pytest.raises(error, match=message):
+        linear(X, EXPERTS, experts=ids)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 7, 90])
+def test_layers_that_share_an_input_give_what_each_gives_alone(isa, tokens):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((tokens, 512), np.float32)
+    layers = [("q4_k", 64), ("q4_k", 19), ("q4_k", 48), ("q6_k", 33)]
+    weights = [pack(pyquant.quantize(rng.standard_normal((n, 512)), f), isa=isa) for f, n in layers]
+    biases = [None, rng.standard_normal(19), None, rng.standard_normal(33)]
+    for y, w, bias in zip(linear_each(x, weights, biases, isa=isa, threads=2), weights, biases, strict=True):
+        assert np.array_equal(y, linear(x, w, bias, isa=isa))

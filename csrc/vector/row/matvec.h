@@ -1,0 +1,70 @@
+// One token times rows in ggml's layout. With so little work to a weight, making panels would not pay, so
+// this goes along each row as a dot does, against activations that were laid out for it once.
+#pragma once
+#include "vector/activations.h"
+#include "dot.h"
+
+// Adds LANES slices of the step at p, of which `left` columns are the row's own.
+INLINE vf add_slices(const pq_layout *f, const uint8_t *p, int slice, const row_activations *x, size_t left,
+                     vf total) {
+    const int groups = groups_in_slice(f), count = 2 / groups;
+    vi wx[2][4];
+    EACH(j, 4) {
+        vi w[2];
+        if (left <= (size_t)j * LANES_128 * SLICE) {
+            EACH(part, groups) wx[part][j] = i_set(0);
+            continue;
+        }
+        row_codes(f, p, slice + j * LANES_128, row_zero_point(f), w);
+        const vi codes[2] = {x->codes[0][j], x->codes[1][j]};
+        EACH(part, groups) wx[part][j] = products(w + part, codes + part, count, max_code_of(f));
+    }
+    EACH(part, groups) {
+        vi whole = slice_sums(wx[part], 4 * count * 127 * (is_wide(f) ? 255 : max_code_of(f)));
+        if (!has_offset(f)) whole = i_add(whole, x->sums[part]);
+        const vf offset = has_offset(f) ? row_offsets(f, p, slice, part) : f_zero();
+        const vf sum = add_scaled(f, total, f_from_int(whole), row_scales(f, p, slice, part), offset,
+                                  x->scale, f_from_bits(x->sums[part]));
+        // The next row's scale may be a NaN, so lanes past this one's end are left out, not multiplied by 0.
+        int ends[LANES];
+        EACH(i, LANES) ends[i] = i * SLICE + 16 * part;
+        total = left >= LANES * SLICE
+                    ? sum
+                    : f_select(f_less(f_from_int(i_of(ends)), f_set((float)left)), sum, total);
+    }
+    return total;
+}
+
+INLINE void matvec(const pq_layout *f, const uint8_t *w, size_t rows, size_t columns, const uint8_t *end,
+                   const uint8_t *quantized, const float *bias, float *y) {
+    const size_t stride = row_bytes(f, columns);
+    for (size_t row = 0; row < rows; row++, w += stride) {
+        const row_activations *x = (const row_activations *)quantized;
+        const uint8_t *p = w;
+        vf total = f_zero();
+        size_t left = columns;
+        for (; left >= STEP_COLUMNS; left -= STEP_COLUMNS, p += step_bytes(f)) {
+            prefetch_bytes(p + PREFETCH_BYTES, step_bytes(f));
+            EACH(chunk, STEP / LANES) total = add_slices(f, p, chunk * LANES, x++, LANES * SLICE, total);
+        }
+        if (left && f->size < STEP_COLUMNS) {
+            uint8_t scratch[MAX_STEP_BYTES];
+            prefetch_bytes(p + PREFETCH_BYTES, step_bytes(f) / 2);
+            if (end - p < step_bytes(f)) p = whole_step(f, p, left, scratch);
+            EACH(chunk, STEP / LANES)
+                if (left > (size_t)chunk * LANES * SLICE)
+                    total = add_slices(f, p, chunk * LANES, x++, left - chunk * LANES * SLICE, total);
+        }
+        write_f32(y + row, f_sum(total) + (bias ? read_f32(bias + row) : 0));
+    }
+}
+
+INLINE pq_activation_format matvec_activations(const pq_layout *f) {
+    return (pq_activation_format){.along_row = true,
+                                  .block = SLICE,
+                                  .group = slice_group(f),
+                                  .run = slice_group(f),
+                                  .digits = 1,
+                                  .sums = has_offset(f) ? SUMS_SCALED : SUMS_START,
+                                  .zero_point = row_zero_point(f)};
+}

@@ -1,0 +1,11 @@
+// AVX2 with FMA and F16C: Haswell, Zen and later.
+#pragma once
+#define ISA avx2
+#define INT8_ONLY 0
+#include "v256.h"
+
+#define PACKED_TILES(X, f) X(packed, 1, 4, f) X(packed, 1, 2, f) X(packed, 2, 1, f) X(packed, 1, 1, f)
+#define INT8_PANEL_TILES(X, f) X(int8_panel, 2, 4, f) X(int8_panel, 2, 2, f)
+#define FLOAT_TILES(X, f) X(float, 2, 4, f) X(float, 2, 3, f) X(float, 2, 2, f) X(float, 4, 1, f)
+
+static const pq_tuning tuning = {.int8_panel_from = 8, .k_block = 1024, .unrolls_small_groups = true};
