@@ -26,7 +26,7 @@ def patterns_and_types(path: str) -> list[tuple[str, str]]:
         raise argparse.ArgumentTypeError(f"{path} is not UTF-8 text; save it as that") from None
     if len(text) > _MAX_LIST_BYTES or not text.strip():
         raise argparse.ArgumentTypeError(f"{path} is {'too large for a list' if text.strip() else 'empty'}")
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     for number, line in enumerate(text.splitlines(), 1):
         try:
             pairs += map(pattern_and_type, line.split())
