@@ -9,7 +9,8 @@ import torch
 
 import pyquant
 from pyquant.torch import QuantizedEmbedding, QuantizedLinear, load_model, quantize_model
-from pyquant.torch.swapping import linear_layers, weight_of
+from pyquant.torch.matrices import linear_layers, weight_of
+from pyquant.torch.saving import load_checkpoint
 
 IDS = torch.arange(40).view(2, 20)
 
@@ -59,7 +60,7 @@ def test_it_saves_and_loads(make_model, tmp_path, kind, changes, options):
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     other = quantize_model(make_model(kind, **changes), "q5_1", **options | {"activation_scales": None})
     other.load_state_dict(model.state_dict())
-    for twin in (load_model(tmp_path), other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    for twin in (load_checkpoint(tmp_path), other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(twin), logits(model))
 
 
@@ -103,14 +104,14 @@ def test_torch_has_one_thread_inside_and_its_own_after_an_error(make_model):
 
 
 def test_an_error_names_the_layer_and_changes_nothing(make_model):
-    model = make_model(intermediate_size=48)
-    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.down_proj.*block size"):
-        quantize_model(model, "q4_0")
+    model = make_model()
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj.*importance"):
+        quantize_model(model, "q4_0", importance={"model.layers.1.mlp.down_proj": np.ones(5)})
     with pytest.raises(ValueError, match="no linear layer 'typo'"):
         quantize_model(model, "q4_0", skip=["typo"])
-    assert torch.equal(logits(model), logits(make_model(intermediate_size=48)))
+    assert torch.equal(logits(model), logits(make_model()))
 
 
 def test_negative_tokens_are_refused(normal):
-    with pytest.raises(IndexError, match="-1"):
+    with pytest.raises(IndexError, match="out of range"):
         QuantizedEmbedding(pyquant.quantize(normal(4, 32), "q8_0"))(torch.tensor([-1]))
