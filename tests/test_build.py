@@ -1,4 +1,4 @@
-"""setup.py, on a few lines of C laid out as csrc is."""
+"""setup.py, mostly on a few lines of C laid out as csrc is."""
 
 import os
 import platform
@@ -53,6 +53,18 @@ def test_only_what_changed_is_compiled(tree):
     (tree / "csrc" / FOLDER / "deep.h").write_text(SOURCES[f"{FOLDER}/deep.h"].replace("1", "2"))
     assert build(tree) == (2, {"unit"})
     assert build(tree, "-DVALUE=3") == (3, {"answer", "unit"})
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs gcc or clang")
+def test_a_format_that_breaks_a_limit_does_not_compile(tmp_path):
+    """One scale for 256 weights would overflow the plain quantizers' buffers."""
+    shutil.copytree(SETUP.with_name("csrc"), tmp_path, dirs_exist_ok=True)
+    command, formats = ["cc", "-O1", "-I.", "-c", "limits.c"], tmp_path / "formats.h"
+    subprocess.run(command, cwd=tmp_path, check=True)
+    sound, broken = ".size = 64, .bytes = 18, .group = 64", ".size = 256, .bytes = 66, .group = 256"
+    formats.write_text(formats.read_text().replace(sound, broken))
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "a format breaks a limit" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -6,41 +6,47 @@ It prints products per cycle with everything in L1, and marks a loop that keeps 
 """
 
 import argparse
+import os
 import re
 import runpy
 import shlex
 import subprocess
 from collections.abc import Iterator
-from pathlib import Path
 
-PROJECT = Path(__file__).resolve().parents[1]
+from building import PROJECT
+
+SETUP = runpy.run_path(str(PROJECT / "setup.py"))
 MODELS = [
     ("neon", "cortex-a72"),
     ("neon_dotprod", "neoverse-n1"),
     ("neon_dotprod", "neoverse-v2"),
     ("neon_i8mm", "neoverse-v2"),
 ]
-# In these, one pass of a tile's loop is 32 columns and holds all of its work.
+# In these, one pass of a microkernel's loop is 32 columns and holds all of its work.
 FORMATS = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "mxfp4", "q3_0"]
 TILE_COLUMNS, DOT_COLUMNS, LANES, PASSES = 32, 256, 4, 50
 
 
 def output(command: list[str], text: str = "") -> str:
-    return subprocess.run(
-        command, input=text, cwd=PROJECT, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+    return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def assembly(compiler: str, isa: str, format: str) -> str:
-    setup = runpy.run_path(str(PROJECT / "setup.py"))
-    source, flags = setup["sources"]({isa: setup["ISAS"][isa].flags.split()})[0]
-    flags = [*setup["FLAGS"], *flags, "-Icsrc", f"-DPQ_ONLY_FORMAT={format}"]
-    return output([*shlex.split(compiler), *flags, "-S", str(source), "-o", "-"])
+    """The units that hold the dots and the microkernels."""
+    jobs = SETUP["isa_jobs"](isa, SETUP["ISAS"][isa].flags.split())
+    flags = [
+        *SETUP["FLAGS"],
+        *([] if "clang" in compiler else SETUP["GCC_FLAGS"]),
+        f"-DPQ_ONLY_FORMAT={format}",
+    ]
+    command = [*shlex.split(compiler), *flags, "-Icsrc", "-S", "-o", "-"]
+    wanted = [job for job in jobs if job.source.stem in ("row", "linear")]
+    return "".join(output([*command, *job.flags, str(job.source)]) for job in wanted)
 
 
 def loops(text: str, format: str) -> Iterator[tuple[str, int, str]]:
     """Each int8 kernel's name, its products in one pass, and the run without branches that has the most."""
-    kernel = rf"(?ms)^pq_(dot|[a-z]+_(\d+)x(\d+))_{format}_\w+:(.*?)^\s*\.size"
+    kernel = rf"(?ms)^pq_(dot|[a-z0-9_]+?_(\d+)x(\d+))_{format}_\w+:(.*?)^\s*\.size"
     for name, panels, tokens, body in sorted(re.findall(kernel, text)):
         runs = re.split(r"(?m)^\.L\w+:.*$|^\s+(?:b\S*|[ct]bn?z)\s.*\.L\w+.*$", body)
         loop = max(runs, key=lambda run: len(re.findall(r"sdot|smmla|smlal|smull", run)))
@@ -65,6 +71,7 @@ def main() -> None:
     parser.add_argument("--cc", default="aarch64-linux-gnu-gcc")
     parser.add_argument("--mca", default="llvm-mca-19")
     args = parser.parse_args()
+    os.chdir(PROJECT)
     print(f"| ISA | Model | Loop | {' | '.join(args.formats)} |\n|{' --- |' * (3 + len(args.formats))}")
     for isa, cpu in MODELS:
         columns = [loops(assembly(args.cc, isa, format), format) for format in args.formats]

@@ -22,6 +22,11 @@ class Case:
     audit: Callable[[Array], str | None] | None = None  # judges the reference's own result
     threaded: bool = False  # large enough to be shared out, so it is run that way too
     part_of_reference: Array | None = None  # where a larger case has worked the result out already
+    microkernels: Callable[[int], str] | None = None  # names those that the call runs, given the ISA's id
+
+    def describe(self, isa: int) -> str:
+        names = self.microkernels and self.microkernels(isa)
+        return f"{self.label}, run by {names}" if names else self.label
 
     @cached_property
     def reference(self) -> Array:

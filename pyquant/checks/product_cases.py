@@ -132,10 +132,15 @@ class _Product:
                 raise MemoryError("no memory for the quantized activations")
             return buffers.result().reshape(tokens, rows)
 
+        def microkernels(isa: int) -> str:
+            w, names = matrix(spec, ffi.NULL, data, lib.pq_pack_lanes(isa) * pack), ffi.new("char[]", 512)
+            lib.pq_linear_microkernels(isa, w, tokens, self.mode, names, len(names))
+            return " and ".join(ffi.string(names).decode().split())
+
         label = f"{tokens} {self.float_type} tokens by {rows} x {x.shape[1]}"
         label += (", packed" if pack else "") + ("" if self.bias is None else ", bias")
         label += f", static scale {self.static_scale:g}" if self.static_scale else ""
-        return Case(label, call, Bound(self._bound.allowed[:tokens, :rows]).judge)
+        return Case(label, call, Bound(self._bound.allowed[:tokens, :rows]).judge, microkernels=microkernels)
 
     def unpacked_case(self) -> Cases:
         yield self._case(len(self.w), len(self.x), False)

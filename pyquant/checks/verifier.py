@@ -86,8 +86,9 @@ def _check_round(number: int, kernel: Kernel, seed: int, stride: int, isas: list
             yield Step(number, "scalar", case.label, problem)
         placements = list(Placement) if case.threaded else _PLACEMENTS[index % len(_PLACEMENTS)]
         for isa in [isa for isa in isas if isa != "scalar"]:
+            label = case.describe(ALL_ISAS.index(isa))
             for placement in placements:
-                step = Step(number, isa, f"{case.label}, {placement.value}")
+                step = Step(number, isa, f"{label}, {placement.value}")
                 yield step
                 if problem := _try(case, ALL_ISAS.index(isa), placement):
                     isas.remove(isa)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shlex
 import signal
 import threading
@@ -68,6 +69,19 @@ def test_a_failure_names_the_field_and_its_command_reproduces_it(best, sabotage,
     assert failure.message.startswith(f"quantize q4_0 on {best}: block 2, code 21: expected ")
     assert main(shlex.split(failure.message.splitlines()[-1])[1:]) == 1
     assert failure.message in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_failure_of_linear_names_its_microkernels(best, sabotage, crashes):
+    def harm(done, w, x, dtype, tokens, activations, scale, bias, y, threads):
+        if crashes:
+            os.abort()
+        ffi.cast("float *", y)[0] = np.inf
+        return done
+
+    sabotage(best, "pq_linear", harm)
+    (failure,) = pyquant.verify(isas=best, formats="q4_0", operations="linear").failures
+    assert re.search(rf"run by pq_\w+_\d+x\d+_q4_0_{best}\b", failure.message)
 
 
 def read_past(_, format, data, blocks, *rest):
