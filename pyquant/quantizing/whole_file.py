@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from .. import models
 from ..core.arrays import UINT8, empty
 from ..core.registry import FormatLike, find_isa
 from ..core.threads import for_each, thread_count
-from ..files import Model, gguf, load
+from ..files import Model, gguf
 from ..files.disk import PathLike
 from ..files.stored import Piece, Stored, Tensor, from_bytes, in_memory
 from ..files.writing import OutputFile, Progress, Writable, write_files
@@ -29,7 +30,7 @@ def open_source(source: PathLike | Model, keep_names: bool = False) -> Model:
     """The model to quantize. A checkpoint with a config.json comes as llama.cpp names and lays it out."""
     if isinstance(source, Model):
         return source
-    return load(source)
+    return models.load(source, keep_names=keep_names)
 
 
 def plan(

@@ -1,0 +1,56 @@
+"""Metadata from beside the config: the model's name and size, how to sample from it, and how to pool."""
+
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..files.stored import Stored
+from .settings import MAX_NUMBER, checked, read_json
+
+FILES = ("generation_config.json", "modules.json", "*_Pooling/config.json", "adapter_config.json")
+
+_SAMPLING = {"top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "temperature": "temp"}
+_POOLING = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}  # llama.cpp's numbers
+
+
+def general(folder: Path, name: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+    count = sum(tensor.layout.size for tensor in tensors.values())
+    unit, letter = next((u, s) for u, s in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if count >= u)
+    size = count / (unit or 1)
+    keys: dict[str, Any] = {
+        "general.type": "model",
+        "general.name": Path(name).resolve().name,
+        "general.size_label": f"{size:.{1 if size < 9.95 else 0}f}{letter}",
+    }
+    path = folder / "generation_config.json"
+    for setting, value in read_json(path).items() if path.is_file() else ():
+        if setting in _SAMPLING and type(value) in (int, float) and abs(value) <= MAX_NUMBER:
+            keys[f"general.sampling.{_SAMPLING[setting]}"] = (
+                np.int32(value) if setting == "top_k" else float(value)
+            )
+    return keys
+
+
+def pooling(folder: Path) -> int | None:
+    """How sentence-transformers makes one embedding of a text's tokens."""
+    path, found = folder / "modules.json", None
+    for entry in read_json(path, list) if path.is_file() else ():
+        module = checked("each of modules.json", entry, dict)
+        kind, place = str(module.get("type")).rpartition(".")[2], Path(str(module.get("path")))
+        if kind not in ("Transformer", "Pooling", "Normalize") or place.anchor or ".." in place.parts:
+            raise ValueError(f"modules.json has the step {reprlib.repr(kind)}, which llama.cpp would not run")
+        if kind == "Pooling":
+            settings = read_json(folder / place / "config.json")
+            modes = [
+                n.removeprefix("pooling_mode_") for n, on in settings.items() if on and "pooling_mode_" in n
+            ]
+            modes = modes or [str(settings.get("pooling_mode"))]
+            if len(modes) > 1 or modes[0] not in _POOLING:
+                raise ValueError(
+                    f"it pools by {reprlib.repr(modes)}, and llama.cpp by mean, cls or lasttoken"
+                )
+            found = _POOLING[modes[0]]
+    return found
