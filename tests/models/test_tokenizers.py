@@ -200,3 +200,18 @@ def test_damaged_files_give_value_errors(tmp_path):
     (tmp_path / "tokenizer.json").write_text(definition[:100])
     with pytest.raises(ValueError, match=r"tokenizer\.json is not valid JSON"):
         convert(tmp_path)
+
+
+def spaced(tokens, scores):
+    keys = {"model": "llama", "tokens": ["<unk>", "<s>", "</s>", *tokens], "scores": scores[:1] * 3 + scores}
+    return from_metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+
+
+def test_the_best_score_merges_first_and_of_equals_the_leftmost():
+    tokens = ["▁", "a", "b", "ab", "ba"]
+    assert spaced(tokens, [0, 0, 0, -2, -1]).encode("aba bab").tokens[1:] == ["▁", "a", "ba", "▁", "ba", "b"]
+    assert spaced(tokens, [-1000] * 5).encode("aba bab").tokens[1:] == ["▁", "ab", "a", "▁", "ba", "b"]
+
+
+def test_sentencepiece_adds_a_space_even_before_a_space():
+    assert spaced(["▁", "a", "▁a"], [0, 0, -1]).encode(" a").tokens == ["<s>", "▁", "▁a"]

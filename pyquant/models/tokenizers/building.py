@@ -1,6 +1,8 @@
 """A `tokenizers` tokenizer that gives the tokens that llama.cpp gives for a GGUF's metadata."""
 
 from collections.abc import Mapping
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 from .pretokenizers import BY_NAME, GEMMA, PreTokenizer
@@ -26,9 +28,9 @@ _ALWAYS_VISIBLE = frozenset(("<|channel|>", "<|message|>", "<|start|>", "<|const
 def special_ids(metadata: Mapping[str, Any]) -> dict[str, int]:
     """By role, as transformers names them: bos, eos, unk and so on."""
     given = {role: metadata.get(f"{KEY}{name}_token_id") for role, name in ROLES.items()}
-    size = len(metadata[KEY + "tokens"])
-    both = (*_DEFAULT_IDS[metadata[KEY + "model"]].items(), *given.items())
-    return {role: int(index) for role, index in both if index is not None and 0 <= index < size}
+    size = len(metadata.get(KEY + "tokens", ()))
+    both = (*_DEFAULT_IDS.get(str(metadata.get(KEY + "model")), {}).items(), *given.items())
+    return {role: int(index) for role, index in both if isinstance(index, int) and 0 <= index < size}
 
 
 def _merges_by_score(ids: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
@@ -58,12 +60,45 @@ def _spaced(model: Any, prefix: bool) -> Any:
     return tokenizer
 
 
+class _LeftmostFirst:
+    """Splits text into the tokens that SentencePiece makes of it when all scores are equal.
+
+    llama.cpp's converter writes such scores for a checkpoint without tokenizer.model. Ranks cannot express this.
+    """
+
+    def __init__(self, ids: dict[str, int]) -> None:
+        self._ids = ids
+
+    def _split(self, _: int, line: Any) -> list[Any]:
+        pieces: list[str] = []
+        for piece in line.normalized:
+            while pieces and pieces[-1] + piece in self._ids:
+                piece = pieces.pop() + piece
+            pieces.append(piece)
+        return [line[start:end] for start, end in pairwise(accumulate(map(len, pieces), initial=0))]
+
+    def pre_tokenize(self, text: Any) -> None:
+        if self._has_no_token_across_lines:  # a slice takes time in proportion to what it is cut from
+            text.split(lambda _, whole: whole.split("\n", "isolated"))
+        text.split(self._split)
+
+    @cached_property
+    def _has_no_token_across_lines(self) -> bool:
+        return not any("\n" in token for token in self._ids if len(token) > 1)
+
+
 def _sentencepiece(about: dict[str, Any], ids: dict[str, int], unknown: str | None) -> Any:
     from tokenizers.models import BPE
+    from tokenizers.pre_tokenizers import PreTokenizer as Splitter
 
-    merges = _merges_by_score(ids, about.get("scores") or [0.0] * len(about["tokens"]))
-    model = BPE(ids, merges, unk_token=unknown, byte_fallback=True)
-    return _spaced(model, bool(about.get("add_space_prefix", True)))
+    scores = about.get("scores") or [0.0]
+    are_equal = min(scores) == max(scores)
+    merges = [] if are_equal else _merges_by_score(ids, scores)
+    model = BPE(ids, merges, unk_token=unknown, byte_fallback=True, ignore_merges=are_equal)
+    tokenizer = _spaced(model, bool(about.get("add_space_prefix", True)))
+    if are_equal:
+        tokenizer.pre_tokenizer = Splitter.custom(_LeftmostFirst(ids))
+    return tokenizer
 
 
 def _byte_pairs(about: dict[str, Any], ids: dict[str, int], pre: PreTokenizer) -> Any:
@@ -92,7 +127,7 @@ def _wordpiece(about: dict[str, Any], types: list[int], unknown: str | None) -> 
         token if kind == TokenType.CONTROL else token[1:] if token.startswith(SPACE) else "##" + token: index
         for index, (token, kind) in enumerate(zip(about["tokens"], types, strict=True))
     }
-    tokenizer = Tokenizer(WordPiece(ids, unk_token=unknown or ""))
+    tokenizer = Tokenizer(WordPiece(ids, unk_token=unknown or "", max_input_chars_per_word=1000))
     lowercase = about.get("normalizer.lowercase", True)
     tokenizer.normalizer = normalizers.BertNormalizer(
         lowercase=lowercase, strip_accents=about.get("normalizer.strip_accents", lowercase)
