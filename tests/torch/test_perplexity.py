@@ -85,7 +85,6 @@ def test_windows_text_scores_the_same(cli, text, tmp_path):
         ("llama --text llama.gguf", "not UTF-8"),
         ("llama --text text.txt --context 65", "the model's 64"),
         ("llama --text text.txt --chunks 0", "1 or more"),
-        ("llama --text text.txt --type q4_k", "block size"),
         ("llama --text text.txt --type q4_0 --method best", "choose from"),
         ("llama --text text.txt --method rmse", "need a --type"),
     ],

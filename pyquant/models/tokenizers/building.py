@@ -63,7 +63,7 @@ def _spaced(model: Any, prefix: bool) -> Any:
 class _LeftmostFirst:
     """Splits text into the tokens that SentencePiece makes of it when all scores are equal.
 
-    llama.cpp's converter writes such scores for a checkpoint without tokenizer.model. Ranks cannot express this.
+    llama.cpp's converter writes such scores where there is no tokenizer.model. No ranks can express them.
     """
 
     def __init__(self, ids: dict[str, int]) -> None:

@@ -1,0 +1,94 @@
+"""Running models over chunks of text, on all cores.
+
+Each core takes a chunk of its own where it can. Sharing one chunk would leave cores idle in torch's small
+operations, and torch's threads spinning on the cores that pyquant's products need.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..core.threads import default_threads, thread_limit
+from ..models.families import FAMILIES
+from .attention import attention
+from .onednn import OneDnnLinear
+from .swapping import torch_threads
+from .text import evaluating
+
+Result = TypeVar("Result")
+
+_SIDE_BY_SIDE_BYTES = 1 << 32  # for all the chunks that are running
+_WIDTHS_PER_TOKEN = 32  # the hidden states that a block holds at once, roughly
+
+
+class WholeChunks(OneDnnLinear):
+    """A context in which torch's slowest operations on a chunk take a faster way, and `stop` is heard."""
+
+    def __init__(self, stop: threading.Event | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._stop = stop or threading.Event()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self._stop.is_set():
+            raise CancelledError
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            function = attention
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def _keeps_no_state(model: Any) -> bool:
+    """Whether two threads can run it at once. Some architectures, and any hook, may keep state in modules."""
+    return (
+        type(model).__module__.startswith("transformers.")
+        and model.config.model_type in {family.model_type for family in FAMILIES}
+        and not any(
+            m._forward_hooks or m._forward_pre_hooks or hasattr(m, "_hf_hook") for m in model.modules()
+        )
+    )
+
+
+def count_workers(models: Sequence[Any], rows: Tensor) -> int:
+    """How many chunks to run side by side: one for each thread, or else one, on all the threads."""
+    threads = min(default_threads(), torch.get_num_threads())
+    if len(rows) < threads or not all(map(_keeps_no_state, models)):
+        return 1
+    floats = max(model.config.vocab_size + _WIDTHS_PER_TOKEN * model.config.hidden_size for model in models)
+    return threads if 4 * floats * rows.shape[1] * threads <= _SIDE_BY_SIDE_BYTES else 1
+
+
+def map_chunks(
+    work: Callable[[Tensor], Result], rows: Tensor, models: Sequence[Any], workers: int
+) -> Iterator[Result]:
+    """`work(row)` for each row, in order, with the models in evaluation mode."""
+    stop = threading.Event()
+
+    def run(row: Tensor) -> Result:
+        with torch.no_grad(), WholeChunks(stop):
+            return work(row)
+
+    def run_alone(row: Tensor) -> Result:
+        with thread_limit(1):
+            return run(row)
+
+    with evaluating(*models):
+        if workers == 1:
+            yield from map(run, rows)
+            return
+        with torch_threads(1), ThreadPoolExecutor(workers) as pool:
+            pending: deque[Future[Result]] = deque()
+            try:
+                for row in rows:
+                    pending.append(pool.submit(run_alone, row))
+                    if len(pending) > 2 * workers:
+                        yield pending.popleft().result()
+                while pending:
+                    yield pending.popleft().result()
+            finally:
+                stop.set()
