@@ -1,11 +1,14 @@
 """The command line. Each command is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from ..core.text import printable
 from ..version import __version__
@@ -24,12 +27,20 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, as for any other bad input, without the usage."""
+        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0 if all is fine, 1 if a check failed, and 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
+    if argv is None:
+        atexit.register(gc.freeze)  # a last collection frees nothing that the exit would not
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="pyquant", description="Block quantization, in ggml's formats.")
+    parser = _Parser(prog="pyquant", description="Block quantization, in ggml's formats.")
     parser.add_argument("--version", action="version", version=f"pyquant {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     parsers = {

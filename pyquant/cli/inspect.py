@@ -5,16 +5,17 @@ from collections import Counter
 from typing import Any
 
 from ..core.text import some
-from ..files import Model, load
+from ..files import Model
 from ..files.gguf import beyond_ggml
 from ..files.inspection import examine
+from ..quantizing import open_source
 from .output import print_json, print_table, printable, progress
 
 _SHOWN_CHARACTERS, _SHOWN_ITEMS = 72, 4
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="anything that pyquant.load opens")
+    parser.add_argument("file", metavar="FILE", help="a hub name, or anything that pyquant.load opens")
     parser.add_argument("--no-check", action="store_true", help="read the header alone, and not the blocks")
 
 
@@ -83,7 +84,7 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    model = load(args.file)
+    model = open_source(args.file, keep_names=True)
     tensors = _describe_tensors(model, not args.no_check)
     weights = sum(stored.layout.size for stored in model.stored.values())
     nbytes = sum(tensor["nbytes"] for tensor in tensors.values())

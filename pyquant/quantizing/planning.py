@@ -206,8 +206,8 @@ class Planner:
 
     def needs_importance(self, name: str) -> bool:
         kind = self.choices[name].type
-        if self.anatomy.roles[name] in ("embedding", "output"):
-            return kind in recipes.CANNOT_DO_WITHOUT_IMPORTANCE
+        if self.anatomy.roles[name] in ("embedding", "output"):  # which llama-imatrix leaves out
+            return FORMATS[kind].needs_importance
         return kind in recipes.NEED_IMPORTANCE or (kind, self.type) == ("q2_k", "q2_k_s")
 
     def unmatched_patterns(self) -> list[str]:

@@ -7,10 +7,8 @@ from ..files.tensor_types import TYPES
 
 ALWAYS_Q8_0 = {"glm5-next": r"attn_q_[ab]|nextn\.eh_proj"}
 
-# llama-quantize refuses these without importance, as they are then nearly useless. It lets the embedding
-# and the output layer pass, which llama-imatrix leaves out, but ggml stops at the first three.
-CANNOT_DO_WITHOUT_IMPORTANCE = ("iq1_s", "iq2_xxs", "iq2_xs")
-NEED_IMPORTANCE = (*CANNOT_DO_WITHOUT_IMPORTANCE, "iq1_m", "iq2_s", "iq3_xxs")
+# llama-quantize refuses these without importance, as they are then nearly useless.
+NEED_IMPORTANCE = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
 
 # ---- Where a format's blocks do not divide a row
 

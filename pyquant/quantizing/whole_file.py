@@ -7,13 +7,13 @@ import os
 import warnings
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import models
 from ..core.arrays import UINT8, empty
 from ..core.registry import FormatLike, find_isa
 from ..core.threads import for_each, thread_count
-from ..files import Model, gguf
+from ..files import Model, gguf, load
 from ..files.disk import PathLike
 from ..files.stored import Piece, Stored, Tensor, from_bytes, in_memory
 from ..files.writing import OutputFile, Progress, Writable, write_files
@@ -30,6 +30,10 @@ def open_source(source: PathLike | Model, keep_names: bool = False) -> Model:
     """The model to quantize. A checkpoint with a config.json comes as llama.cpp names and lays it out."""
     if isinstance(source, Model):
         return source
+    if Path(source).suffix == ".gguf":
+        return load(source)
+    from .. import models  # which a GGUF is spared the time to import
+
     return models.load(source, keep_names=keep_names)
 
 

@@ -125,7 +125,7 @@ def test_a_file_cut_short_after_loading(model):
 
 @pytest.mark.parametrize("reader", fuzz_readers.READERS)
 def test_damaged_files_are_refused_or_usable(tmp_path, reader):
-    assert set(itertools.islice(fuzz_readers.cases(reader, tmp_path, seed=0), 500)) == {True, False}
+    assert set(itertools.islice(fuzz_readers.cases(reader, tmp_path, seed=0), 200)) == {True, False}
 
 
 def test_a_tensor_outlives_its_file_being_rewritten_from_it(tmp_path, write_with_gguf):

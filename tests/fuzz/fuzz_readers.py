@@ -17,10 +17,12 @@ import time
 import warnings
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
 import pyquant
+from pyquant import cli
 from pyquant.cli import inspect
 from pyquant.files import imatrix
 
@@ -55,6 +57,24 @@ def array_seeds(path):
     for write in (np.save, np.savez, np.savez_compressed):
         write(stream := io.BytesIO(), WEIGHTS[0])
         yield stream.getvalue()
+
+
+def scaled_seeds(path):
+    for grid in ((), (2, 1), (1, 2), (2, 2, 1)):
+        tensors = {"a.weight": WEIGHTS.astype(ml_dtypes.float8_e4m3fn), "a.weight_scale": np.ones(grid, "f2")}
+        save_file(tensors if len(grid) == 3 else tensors | {"a.weight": tensors["a.weight"][0]}, path)
+        yield path.read_bytes()
+
+
+def option_seeds(path):
+    """A case is a --tensor-type-file, and each of its lines is tried as the other options too."""
+    path.touch()
+    tensors = {f"blk.{layer}.ffn_down.weight": WEIGHTS[0] for layer in range(3)}
+    pyquant.save(path.with_name("model.gguf"), tensors, {"general.architecture": "a", "a.block_count": 3})
+    yield rb"blk\.[[:digit:]]{1,2}\.(ffn|attn)_(?:up|down)=q8_0 ^[^a-c]+?$=F16"
+    yield b"0,2\n1"
+    yield b"a.block_count=int:8\na.expert_count=int:-2\ngeneral.alignment=int:64"
+    yield b"general.architecture=str:nanbeige\nx=float:1e39\nsplit.count=bool:true"
 
 
 def mutate(data, rng):
@@ -109,10 +129,29 @@ def use_imatrix(path):
     return True
 
 
+def use_options(path):
+    lines = path.read_bytes().decode(errors="surrogateescape").split("\n")
+    source, target, accepted = path.with_name("model.gguf"), path.with_name("out.gguf"), False
+    tries = [[f"{flag}={line}" for line in lines] for flag in ("--override-kv", "--prune-layers")]
+    for words in ([f"--tensor-type-file={path}"], *tries):
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
+            try:
+                status = cli.main(["quantize", str(source), str(target), "q4_k_m", "1", *words])
+            except SystemExit as stop:
+                status = stop.code
+        assert status in (0, 2) and "Traceback" not in errors.getvalue(), errors.getvalue()
+        if status == 0:
+            accepted = len(pyquant.load(target)) > 0
+            target.unlink()
+    return accepted
+
+
 READERS = {
     "gguf": (gguf_seeds, use_model),
     "imatrix": (imatrix_seeds, use_imatrix),
     "arrays": (array_seeds, use_model),
+    "fp8": (scaled_seeds, use_model),
+    "options": (option_seeds, use_options),
 }
 
 
