@@ -19,6 +19,8 @@ from ..core.arrays import UINT8, Bytes, empty
 PathLike = str | os.PathLike[str]
 
 _BETWEEN_SIGNALS = 1 << 26  # bytes that one call may wait on the disk for, deaf to Ctrl-C
+_MAX_KEPT_OPEN = 128  # in the process: half of what macOS allows by default
+_kept_open: "weakref.WeakSet[InputFile]" = weakref.WeakSet()
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:
@@ -37,8 +39,9 @@ class InputFile:
             raise ValueError(f"{path} is not a regular file; save it to one first")
         self.path, self._absolute = path, path.absolute()
         self.size, self._identity = status.st_size, _identity(status)
-        self._kept = io.FileIO(path) if keep_open else None
+        self._kept = io.FileIO(path) if keep_open and len(_kept_open) < _MAX_KEPT_OPEN else None
         if self._kept:
+            _kept_open.add(self)
             weakref.finalize(self, self._kept.close)
         self._position = threading.Lock()
         self._mapping: Callable[[], mmap.mmap | None] = lambda: None

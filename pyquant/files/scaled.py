@@ -9,7 +9,7 @@ from ..core.arrays import Floats
 from ..core.text import some
 from .config import read_config
 from .model import Model
-from .stored import Stored, from_rows, lay_out, to_float32
+from .stored import Stored, Streamed, from_rows, lay_out, to_float32
 from .tensor_types import FP8, TYPES
 
 _MXFP4 = "MXFP4"
@@ -115,20 +115,20 @@ def _scaled(name: str, weight: Stored, scale: Stored, stated: list[Any]) -> Stor
             "are not floats for the tensor, each row or each block"
         )
 
+    scales = Streamed(scale.layout._replace(shape=grid), scale.reader())
+
     def read_rows(first: int, count: int) -> Floats:
         index = np.unravel_index(np.arange(first, first + count), shape[:-1] or (1,))
         places = tuple(axis // block for axis, block in zip(index, blocks[:-1] or [1], strict=True))
         rows = np.ravel_multi_index(places, grid[:-1] or (1,))
-        low, width = int(rows.min()), grid[-1]
-        data = scale.reader()(
-            *(scale.layout.type.nbytes((n, width)) for n in (low, int(rows.max()) + 1 - low))
-        )
-        factors = to_float32(data.view(scale.layout.type.raw_dtype)).reshape(-1, width)[rows - low]
-        if width > 1:
-            factors = factors.repeat(blocks[-1], axis=1)[:, : shape[-1]]
-        values = to_float32(weight.rows(first, count))
+        low = int(rows.min())
+        factors = to_float32(scales.rows(low, int(rows.max()) + 1 - low))[rows - low]
+        values, width = to_float32(weight.rows(first, count)), min(blocks[-1], shape[-1])
+        whole = shape[-1] // width
         with np.errstate(over="ignore", invalid="ignore"):  # whoever quantizes them names the value
-            values *= factors
+            in_blocks = values[:, : whole * width].reshape(count, whole, width)  # a view
+            in_blocks *= factors[:, :whole, None]
+            values[:, whole * width :] *= factors[:, -1:]
         return values
 
     return from_rows(lay_out(name, TYPES["f32"], shape), read_rows)

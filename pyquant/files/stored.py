@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.arrays import FLOAT32, UINT8, Array, Bytes, Floats, as_array, contiguous
+from ..core.arrays import FLOAT32, UINT8, Array, Bytes, Floats, as_array, contiguous, empty
 from ..core.decoding import convert, dequantize
 from ..core.packing import PackedTensor
 from ..core.tensor import QTensor
@@ -16,6 +16,7 @@ from .tensor_types import TYPES, TensorType, type_of_dtype
 
 MAX_AXES = 32  # NumPy 1's limit
 PIECE_BYTES = 1 << 20  # stays in a core's cache from reading to writing
+_STRIP = 1 << 15
 
 Reader = Callable[[int, int], Bytes]  # (first byte, count)
 Piece = tuple[int, Callable[[], Bytes]]  # where in the tensor, and what makes the bytes, on any thread
@@ -56,13 +57,21 @@ def _values_by_byte(dtype: np.dtype[Any]) -> Floats:
         return np.arange(256, dtype=UINT8).view(dtype).astype(FLOAT32)
 
 
+def _from_float8(array: Array) -> Floats:
+    """In strips, as NumPy first widens each index to eight bytes."""
+    table, codes, out = _values_by_byte(array.dtype), to_bytes(array), empty((array.size,), FLOAT32)
+    for start in range(0, codes.size, _STRIP):
+        table.take(codes[start : start + _STRIP], out=out[start : start + _STRIP], mode="clip")
+    return out.reshape(array.shape)
+
+
 def to_float32(tensor: Tensor) -> Floats:
     """The values of a tensor of any type, decoded on the caller's thread."""
     if isinstance(tensor, QTensor):
         return dequantize(tensor, threads=1)
     array = np.asarray(tensor)
     if array.dtype.name.startswith("float8"):
-        return np.asarray(_values_by_byte(array.dtype).take(array.view(UINT8), mode="wrap"))
+        return _from_float8(array)
     return (
         convert(array, FLOAT32, threads=1) if type_of_dtype(array.dtype).is_float else array.astype(FLOAT32)
     )

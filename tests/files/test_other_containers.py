@@ -163,15 +163,15 @@ def test_every_numpy_file_of_a_folder_is_loaded(tmp_path, weights):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs ulimit -n")
 def test_more_dumps_than_file_descriptors(tmp_path, fresh_python):
-    for index in range(100):
+    for index in range(300):
         np.save(tmp_path / f"{index}.npy", np.int32(index))
     assert fresh_python("""
         import os, resource, pyquant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        models = pyquant.load("."), pyquant.load(".", mmap=True)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        models = pyquant.load("."), pyquant.load(".", mmap=True), *map(pyquant.load, os.listdir())
         os.chdir("/")
         print(sum(int(model[name]) for model in models for name in model))
-    """) == str(2 * sum(range(100)))
+    """) == str(3 * sum(range(300)))
 
 
 def write_by_hand(path, entries, data):
