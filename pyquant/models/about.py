@@ -1,5 +1,7 @@
 """Metadata from beside the config: the model's name and size, how to sample from it, and how to pool."""
 
+import os
+import re
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,13 +18,21 @@ _SAMPLING = {"top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "temperature"
 _POOLING = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}  # llama.cpp's numbers
 
 
+def _title(source: str) -> str:
+    path = Path(os.path.abspath(source))
+    is_cached = path.parent.name == "snapshots"  # as in models--owner--name/snapshots/commit
+    name = path.parent.parent.name.rpartition("--")[2] if is_cached else path.name
+    # llama.cpp changes the tokenizer of a model with "phi-3" or "phi3" in its name, or fails to load it.
+    return re.sub(r"(?i)-|(?<=phi)(?=3)", " ", name)
+
+
 def general(folder: Path, name: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
     count = sum(tensor.layout.size for tensor in tensors.values())
     unit, letter = next((u, s) for u, s in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if count >= u)
     size = count / (unit or 1)
     keys: dict[str, Any] = {
         "general.type": "model",
-        "general.name": Path(name).resolve().name,
+        "general.name": _title(name),
         "general.size_label": f"{size:.{1 if size < 9.95 else 0}f}{letter}",
     }
     path = folder / "generation_config.json"
