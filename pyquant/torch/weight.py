@@ -6,6 +6,7 @@ A handler below returns None for arguments that it has no kernel for.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn
@@ -25,6 +26,9 @@ from .operators import GGML_LAYOUT, as_quantized, decoded_shape, multiply, packe
 aten = torch.ops.aten
 _is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+_DESCRIBING = ("__get__", "__len__", "size", "dim", "numel", "t", "transpose")  # these read no values
+_IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__setitem__|__i(add|sub|mul|truediv|div|pow)__")
 
 
 class Encoding(NamedTuple):
@@ -48,7 +52,12 @@ class QuantizedWeight(Tensor):
     def __new__(cls, blocks: Tensor, encoding: Encoding) -> QuantizedWeight:
         *stack, rows, columns = decoded_shape(blocks, encoding.format)
         shape = (*stack, columns, rows) if encoding.is_transposed else (*stack, rows, columns)
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=encoding.dtype, device=blocks.device)
+        if type(blocks) is not Tensor or _count_dispatch_modes():  # the compiler's stand-ins
+            strides = (0,) * len(shape)
+            return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=encoding.dtype, device=blocks.device)
+        # Some of torch's C++ reads storage directly, and would crash on a wrapper's null pointer.
+        nans = torch.full((), torch.nan, dtype=encoding.dtype, device="cpu").expand(shape)
+        return Tensor._make_subclass(cls, nans)
 
     def __init__(self, blocks: Tensor, encoding: Encoding) -> None:
         self.blocks, self.encoding = blocks, encoding
@@ -122,7 +131,13 @@ class QuantizedWeight(Tensor):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             result = _FUNCTIONS[func](*args, **kwargs) if func in _FUNCTIONS else None
-            return func(*args, **kwargs) if result is None else result
+            if result is not None:
+                return result
+            if _is_compiling():
+                return func(*args, **kwargs)
+            if _is_tracing() and func.__name__ not in _DESCRIBING:  # a saved trace cannot hold a subclass
+                args, kwargs = tree_map_only(QuantizedWeight, _floats, (args, kwargs))
+            return _freeze_views(func(*args, **kwargs))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -131,6 +146,27 @@ class QuantizedWeight(Tensor):
             with torch.inference_mode(False):  # a view shares the version counter of its base
                 return _dispatch(func, args, kwargs or {})
         return _dispatch(func, args, kwargs or {})
+
+
+class _DecodedView(Tensor):
+    """A view of a weight that had to be decoded. A write to it would never reach the weight."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _IN_PLACE.fullmatch(func.__name__) and isinstance(args[0] if args else kwargs.get("tensor"), cls):
+            _refuse_change()
+        if QuantizedWeight in types:
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            return _freeze_views(func(*args, **kwargs))
+
+
+def _freeze_views(result: Any) -> Any:
+    if type(result) is tuple:
+        return tuple(map(_freeze_views, result))
+    is_decoded_view = type(result) is Tensor and isinstance(result._base, QuantizedWeight)
+    return result.as_subclass(_DecodedView) if is_decoded_view else result
 
 
 def make_weight(
@@ -220,6 +256,8 @@ def _addmm(bias: Tensor, x: Tensor, w: Any, *, beta: float = 1, alpha: float = 1
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Torch would multiply strided inputs as a batch, by an expanded and therefore decoded weight."""
+    if _is_tracing():
+        return None
     q = query.contiguous()
     k = q if key is query else key.contiguous()
     v = k if value is key else value.contiguous()
@@ -238,6 +276,10 @@ def _has_rows(w: Any) -> bool:
 
 def _embedding(w: Any, ids: Tensor, *_: Any) -> Tensor | None:
     return w._decode(aten.embedding(w.blocks, ids)) if _has_rows(w) and w.ndim == 2 else None
+
+
+def _look_up(ids: Tensor, w: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any) -> Any:
+    return _embedding(w, ids) if max_norm is None else None
 
 
 def _view_of_rows(w: QuantizedWeight, blocks: Tensor) -> Tensor:
@@ -338,21 +380,22 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
+    functional.embedding: _look_up,
     functional.multi_head_attention_forward: _attention,
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__matmul__: _matmul,
     Tensor.__setitem__: lambda target, *_: _refuse_change() if isinstance(target, QuantizedWeight) else None,
+    Tensor.contiguous: lambda w, **_: w,
     Tensor.copy_: _copy,
     Tensor.mul_: _scale,
     Tensor.div_: lambda w, divisor, **mode: None if mode else _scale(w, divisor, -1),
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    # These would reach for float storage, which the weight does not have.
+    # These would reach for float storage, which holds only a NaN.
     Tensor.numpy: lambda w, **options: w.dequantize().numpy(**options),
     Tensor.tolist: lambda w: w.dequantize().tolist(),
     Tensor.__array__: lambda w, *args, **options: w.dequantize().__array__(*args, **options),
     Tensor.__dlpack__: lambda w, **options: w.dequantize().__dlpack__(**options),
-    Tensor.share_memory_: lambda w: w,
 }
 
 _OPERATORS: dict[Any, Callable[..., Any]] = {
