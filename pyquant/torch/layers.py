@@ -6,13 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.tensor import QTensor, Quantized
-from . import state as _state
 from .state import add_state_hooks
 from .weight import QuantizedWeight, as_parameter, make_weight
-
-
-def stored_weight(state: dict[str, Tensor], prefix: str) -> QTensor:
-    return _state.stored_weight(state, prefix + "weight")
 
 
 def _set_matrix(layer: nn.Module, weight: QuantizedWeight) -> None:
@@ -32,12 +27,11 @@ class QuantizedLinear(nn.Linear):
         *,
         activations: str = "int8",
         activation_scale: float | None = None,
-        packed: bool = True,
     ) -> None:
         nn.Module.__init__(self)
         _set_matrix(
             self,
-            make_weight(weight, packed=packed, activations=activations, activation_scale=activation_scale),
+            make_weight(weight, activations=activations, activation_scale=activation_scale),
         )
         self.out_features, self.in_features = weight.shape
         frozen = None if bias is None else nn.Parameter(torch.as_tensor(bias).detach(), requires_grad=False)

@@ -54,7 +54,9 @@ class QuantizedWeight(Tensor):
         shape = (*stack, columns, rows) if encoding.is_transposed else (*stack, rows, columns)
         if type(blocks) is not Tensor or _count_dispatch_modes():  # the compiler's stand-ins
             strides = (0,) * len(shape)
-            return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=encoding.dtype, device=blocks.device)
+            return Tensor._make_wrapper_subclass(
+                cls, shape, strides, dtype=encoding.dtype, device=blocks.device
+            )
         # Some of torch's C++ reads storage directly, and would crash on a wrapper's null pointer.
         nans = torch.full((), torch.nan, dtype=encoding.dtype, device="cpu").expand(shape)
         return Tensor._make_subclass(cls, nans)
@@ -124,6 +126,9 @@ class QuantizedWeight(Tensor):
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], encoding: Encoding, *_: Any) -> QuantizedWeight:
         return QuantizedWeight(parts["blocks"], encoding)
+
+    def _stable_hash_for_caching(self) -> str:
+        return f"{tuple(self.shape)} {self.requires_grad} {self.encoding}"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

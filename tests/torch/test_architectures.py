@@ -6,8 +6,7 @@ import pytest
 import torch
 import transformers
 
-from pyquant.torch import QuantizedWeight, quantize_model
-from pyquant.torch.saving import load_checkpoint
+from pyquant.torch import QuantizedWeight, load_model, quantize_model
 
 # Each config takes those of these that it has.
 SIZES = {
@@ -152,6 +151,6 @@ def test_quantize_run_save_and_reload(name, tmp_path, monkeypatch):
     assert not [key for key in left if "expert" in key and "bias" not in key and "router" not in key]
 
     model.save_pretrained(tmp_path)
-    loaded = load_checkpoint(tmp_path)
+    loaded = load_model(tmp_path)
     assert type(loaded) is type(model) and torch.equal(run(loaded), result)
     assert sum(each.nbytes for each in loaded.parameters()) == report.nbytes

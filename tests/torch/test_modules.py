@@ -259,4 +259,6 @@ def test_models_saved_by_the_first_release_load(name):
         actual = pickle.loads((RELEASED / "sequential.pickle").read_bytes())(IDS)
     else:
         actual = load_model(RELEASED / name)(IDS).logits
-    torch.testing.assert_close(actual, load_file(RELEASED / "outputs.safetensors")[name], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        actual, load_file(RELEASED / "outputs.safetensors")[name], atol=1e-3, rtol=1e-3
+    )

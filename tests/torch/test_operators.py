@@ -29,8 +29,12 @@ def model(request, make_model):
     torch.compiler.reset()
     if request.param == "encoder":
         layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
-        return quantize_model(nn.Sequential(nn.Embedding(100, 32), layer), "q4_0", activations="float32").eval()
-    return Logits(quantize_model(make_model(request.param, num_hidden_layers=1), "q4_0", activations="float32"))
+        return quantize_model(
+            nn.Sequential(nn.Embedding(100, 32), layer), "q4_0", activations="float32"
+        ).eval()
+    return Logits(
+        quantize_model(make_model(request.param, num_hidden_layers=1), "q4_0", activations="float32")
+    )
 
 
 def assert_same(actual, expected):
@@ -63,8 +67,10 @@ def test_it_traces(model):
 
 def test_a_graph_packed_elsewhere_is_refused():
     blocks = torch.zeros(4, 18, dtype=torch.uint8)
-    with pytest.raises(ValueError, match="packed for neon by pyquant 0.0"):
-        torch.ops.pyquant.linear(torch.ones(32), blocks, None, None, "q4_0", "neon by pyquant 0.0", "int8", None)
+    with pytest.raises(ValueError, match="packed for neon by pyquant"):
+        torch.ops.pyquant.linear(
+            torch.ones(32), blocks, None, None, "q4_0", "neon by pyquant 0.0", "int8", None
+        )
 
 
 @pytest.mark.parametrize("inputs", [(5, 32), (5, 2, 32)])

@@ -10,7 +10,6 @@ import torch
 import pyquant
 from pyquant.torch import QuantizedEmbedding, QuantizedLinear, load_model, quantize_model
 from pyquant.torch.matrices import linear_layers, weight_of
-from pyquant.torch.saving import load_checkpoint
 
 IDS = torch.arange(40).view(2, 20)
 
@@ -60,7 +59,7 @@ def test_it_saves_and_loads(make_model, tmp_path, kind, changes, options):
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     other = quantize_model(make_model(kind, **changes), "q5_1", **options | {"activation_scales": None})
     other.load_state_dict(model.state_dict())
-    for twin in (load_checkpoint(tmp_path), other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+    for twin in (load_model(tmp_path), other, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(twin), logits(model))
 
 
