@@ -3,6 +3,7 @@
 // Kernels keep no state, allocate nothing, start no threads and take any alignment. Only `pack` and `matvec`
 // read past their rows, and never past the matrix.
 #pragma once
+#include "attention/tile.h"
 #include "gptq/group.h"
 #include "linear/microkernel.h"
 
@@ -37,6 +38,7 @@ typedef struct {
     void (*sum_pair)(const uint8_t *a, const uint8_t *b, pq_dtype dtype, size_t count, double rtol,
                      double *errors, double *totals);
     pq_gptq_kernel *gptq;
+    pq_attention_kernel *attention;
     // For `pyquant bench`: multiplies and adds 512 bytes of zeros, and returns the number of products.
     double (*peak)(const uint8_t *zeros, bool floats, size_t steps);
 } pq_common_kernels;

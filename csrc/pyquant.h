@@ -143,5 +143,6 @@ void pq_linear_microkernels(int isa, const pq_matrix *w, size_t tokens, pq_activ
 // ---- The layers above the kernels
 
 #include "analysis/analysis.h"
+#include "attention/attention.h"
 #include "checks/checks.h"
 #include "gptq/gptq.h"

@@ -64,6 +64,7 @@ void pq_overlay_scalar(pq_kernels *table) {
     table->common = (pq_common_kernels){.widen = pq_reference_widen,
                                         .narrow = pq_reference_narrow,
                                         .sum_pair = sum_pair,
+                                        .attention = pq_attention_scalar,
                                         .gptq = pq_gptq_scalar};
     PQ_FORMATS(SET_KERNELS)
 }

@@ -2,6 +2,7 @@
 #include "vector/unit.h"
 
 #include "analysis/sums.h"
+#include "attention/kernel.h"
 #include "gptq/kernel.h"
 #include "vector/convert.h"
 #include "vector/peak.h"
@@ -14,4 +15,5 @@ void OVERLAY(common)(pq_kernels *table) {
     table->common.narrow = narrow;
     table->common.sum_pair = sum_pair;
     table->common.gptq = gptq_round_group;
+    table->common.attention = attention;
 }
