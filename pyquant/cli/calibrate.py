@@ -7,7 +7,7 @@ from typing import Any
 from ..analysis.activations import DEVIATIONS, STATISTICS, check_deviations
 from ..files.disk import check_not_among
 from .output import print_json, print_table, printable, progress
-from .perplexity import MODEL_HELP, add_text
+from .perplexity import MODEL_HELP, add_text, import_transformers
 
 _EPILOG = (
     "This command only watches a model, and quantizes nothing: give its output to `pyquant quantize "
@@ -93,6 +93,7 @@ def run(args: argparse.Namespace) -> int:
         check_not_among(
             args.output, args.text, *(p for p in inputs if p == model_path or p.suffix != ".gguf")
         )
+    import_transformers()
     from ..torch.loading import load_model, load_tokenizer, open_gguf
     from ..torch.observing import calibrate
     from ..torch.text import check_text, cut_chunks

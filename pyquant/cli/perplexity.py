@@ -1,8 +1,11 @@
 """pyquant perplexity"""
 
 import argparse
+import gc
 import math
+import sys
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,18 @@ from ..quantizing.options import find_recipe
 from .output import comma_list, print_json, print_table, printable, progress
 
 MODEL_HELP = "a Hugging Face name, a model's folder or a GGUF"
+
+
+def import_transformers() -> None:
+    """Hides its million objects from the collector, whose passes over them take 1.5 s, counting the exit."""
+    if "transformers" not in sys.modules:
+        gc.disable()
+        try:
+            import_module("..torch", __package__)  # which says what to install
+            import_module("transformers.modeling_utils")
+            gc.freeze()
+        finally:
+            gc.enable()
 
 
 def add_text(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +89,7 @@ def _load(args: argparse.Namespace) -> tuple[list[Any], Any, Any, list[str]]:
     """The table's contestants, the reference model, the chunks of tokens, and notes."""
     choices, notes = _choices(args)
     embedding = args.embedding_type and type_name(args.embedding_type)
+    import_transformers()
     from ..torch.contestants import Quantizer, as_given, check_same_tokens, set_activations
     from ..torch.loading import load_model, load_tokenizer
     from ..torch.observing import load_scales

@@ -23,6 +23,7 @@ from .text import evaluating
 Result = TypeVar("Result")
 
 _SIDE_BY_SIDE_BYTES = 1 << 32  # for all the chunks that are running
+_LARGEST_REUSED = 31 << 20  # bytes
 _WIDTHS_PER_TOKEN = 32  # the hidden states that a block holds at once, roughly
 
 
@@ -68,6 +69,9 @@ def map_chunks(
 ) -> Iterator[Result]:
     """`work(row)` for each row, in order, with the models in evaluation mode."""
     stop = threading.Event()
+    # Once glibc has freed a block of this size, it keeps smaller ones for reuse. Until then it returns each
+    # to the system, and a fifth of a chunk's time goes to page faults.
+    torch.empty(_LARGEST_REUSED, dtype=torch.uint8)
 
     def run(row: Tensor) -> Result:
         with torch.no_grad(), WholeChunks(stop):
