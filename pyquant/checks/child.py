@@ -1,16 +1,17 @@
-"""Running a generator in a child process, so that a crash ends the child alone."""
+"""Running generators in child processes, so that a crash ends its child alone."""
 
+import contextlib
 import faulthandler
 import os
 import pickle
 import signal
 import subprocess
 import sys
-import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import IO, Any
 
 SILENCE_LIMIT = 300.0  # seconds without a message, after which the child counts as hung
@@ -25,13 +26,7 @@ _SERVE = (
     f"import pickle, sys; sys.path = pickle.load(sys.stdin.buffer); import {__name__} as c; c._serve_stdin()"
 )
 
-_STARTING = threading.Lock()  # or one child could inherit another's pipe, and hold it open
-
 Job = Callable[[], Iterator[Any]]
-
-
-class Crash(Exception):
-    """The child ended before its job did."""
 
 
 def _serve(job: Job, pipe: IO[bytes]) -> None:
@@ -86,35 +81,51 @@ def _cause(status: int) -> str:
     return _WINDOWS_FAULTS.get(status, f"exit status {status}; see standard error")
 
 
-def in_child(job: Job, cancelled: threading.Event) -> Iterator[Any]:
-    """Yields what `job()` yields. Raises Crash if its process dies or hangs, or once `cancelled` is set."""
-    with _STARTING:
-        pid, pipe, wait = _start(job)
-    heard, ended, hung = time.monotonic(), threading.Event(), threading.Event()
+class _Child:
+    def __init__(self, job: Job) -> None:
+        self._pid, self._pipe, self._wait = _start(job)
+        self._heard, self._is_hung, self._has_ended = time.monotonic(), False, False
 
-    def stop() -> None:
-        os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+    def attend(self, listen: Callable[[Any], None]) -> str | None:
+        """Passes on each message. Returns why the child ended before its job did, if it did."""
+        try:
+            while self._pipe.peek(1):  # type: ignore[attr-defined]
+                listen(pickle.load(self._pipe))
+                self._heard = time.monotonic()
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            self._has_ended = True
+            self._pipe.close()
+            status = self._wait()
+        if not status:
+            return None
+        return f"it hung for {SILENCE_LIMIT:g} s" if self._is_hung else f"it crashed with {_cause(status)}"
 
-    def watch() -> None:
-        while not ended.wait(0.1):
-            if time.monotonic() - heard > SILENCE_LIMIT:
-                hung.set()
-            if hung.is_set() or cancelled.is_set():
-                return stop()
+    def stop(self) -> None:
+        if not self._has_ended:
+            with contextlib.suppress(OSError):  # it may have ended just now
+                os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        while pipe.peek(1):  # type: ignore[attr-defined]
-            yield pickle.load(pipe)
-            heard = time.monotonic()
-    except BaseException:
-        stop()
-        raise
-    finally:
-        ended.set()
-        pipe.close()
-        status = wait()
-    if status:
-        raise Crash(
-            f"it hung for {SILENCE_LIMIT:g} s" if hung.is_set() else f"it crashed with {_cause(status)}"
-        )
+    def stop_if_hung(self) -> None:
+        if time.monotonic() - self._heard > SILENCE_LIMIT:
+            self._is_hung = True
+            self.stop()
+
+
+def in_children(jobs: list[tuple[Job, Callable[[Any], None]]]) -> list[str | None]:
+    """Runs each job in a child, and gives its listener what it yields. Returns each crash, or None."""
+    children: list[_Child] = []
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        try:
+            # All start before any thread does: under qemu, a fork made among threads cannot start its own.
+            children.extend(_Child(job) for job, _ in jobs)
+            ends = [pool.submit(child.attend, job[1]) for child, job in zip(children, jobs, strict=True)]
+            while wait(ends, timeout=0.1).not_done:
+                for child in children:
+                    child.stop_if_hung()
+        finally:
+            for child in children:  # so that Ctrl-C does not wait for them
+                child.stop()
+    return [end.result() for end in ends]

@@ -2,11 +2,9 @@
 
 import itertools
 import operator
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +15,7 @@ from ..core.registry import ALL_ISAS, FORMATS, UNAVAILABLE
 from ..core.threads import default_threads
 from . import codec_cases, product_cases, sum_cases
 from .case import Case, Cases
-from .child import Crash, in_child
+from .child import Job, in_children
 from .kernels import Formats, Kernel, Names, choose, choose_kernels
 from .memory import Buffers, Placement, StrayWrite
 from .report import FAILED, INHERITED, NOT_RUNNABLE, PASSED, Failure, Result, Verification
@@ -106,62 +104,60 @@ def _check(
                 yield from _check_round(number, kernel, seed, stride, pending[kernel])
 
 
+class _Share:
+    """One child's kernels, and the first failure of each on each of its ISAs."""
+
+    def __init__(
+        self, pending: dict[Kernel, list[str]], seeds: range, stride: int, begin_round: Callable[[], None]
+    ) -> None:
+        self._pending, self._stride, self._begin_round = pending, stride, begin_round
+        self._rounds = [(kernel, seed) for seed in seeds for kernel in pending]
+        self._step, self._begun = Step(0, "scalar", "starting"), -1
+        self.failures: Failures = {}
+
+    def job(self) -> Job:
+        """What is left to check. After a crash, a new child takes the round up."""
+        return partial(_check, self._rounds, self._step.round, self._stride, self._pending)
+
+    def _fail(self, isa: str, problem: str) -> None:
+        kernel, seed = self._rounds[self._step.round]
+        self._pending[kernel].remove(isa)
+        self.failures[kernel, isa] = Failure(self._step.case, problem, seed)
+
+    def listen(self, step: Step) -> None:
+        self._step = step
+        if step.round != self._begun:
+            self._begun = step.round
+            self._begin_round()
+        if step.problem:
+            self._fail(step.isa, step.problem)
+
+    def blame(self, crash: str) -> bool:
+        """Records a crash as the last step's failure. Returns whether any round is left."""
+        if self._step.isa != "scalar":
+            self._fail(self._step.isa, crash)
+        else:
+            for isa in list(self._pending[self._rounds[self._step.round][0]]):
+                self._fail(isa, crash if isa == "scalar" else f"there is no reference: {crash}")
+            self._step = Step(self._step.round + 1, "scalar", "starting")
+        return self._step.round < len(self._rounds)
+
+
 def _find_failures(
-    pending: dict[Kernel, list[str]],
-    seeds: range,
-    stride: int,
-    begin_round: Callable[[], None],
-    cancelled: threading.Event,
-) -> Failures:
-    """The first failure of each kernel on each of its ISAs. After a crash a new child takes the round up."""
-    rounds = [(kernel, seed) for seed in seeds for kernel in pending]
-    failures: Failures = {}
-    step, shown = Step(0, "scalar", "starting"), -1
-
-    def fail(isa: str, problem: str) -> None:
-        kernel, seed = rounds[step.round]
-        pending[kernel].remove(isa)
-        failures[kernel, isa] = Failure(step.case, problem, seed)
-
-    while step.round < len(rounds) and not cancelled.is_set():
-        steps = in_child(partial(_check, rounds, step.round, stride, pending), cancelled)
-        try:
-            for step in steps:
-                if step.round != shown:
-                    shown = step.round
-                    begin_round()
-                if step.problem:
-                    fail(step.isa, step.problem)
-            break
-        except Crash as crash:
-            if step.isa != "scalar":
-                fail(step.isa, str(crash))
-            else:
-                for isa in list(pending[rounds[step.round][0]]):
-                    fail(isa, str(crash) if isa == "scalar" else f"there is no reference: {crash}")
-                step = Step(step.round + 1, "scalar", "starting")
-    return failures
-
-
-def _find_failures_in_parallel(
     pending: dict[Kernel, list[str]], seeds: range, stride: int, progress: Callable[[int, int], None]
 ) -> Failures:
-    """Deals the kernels out to a child for each CPU. A thread attends to each child."""
+    """Deals the kernels out to a child for each CPU."""
     work = [(kernel, isas) for kernel, isas in pending.items() if isas]
-    children = max(min(default_threads(), _MOST_CHILDREN, len(work)), 1)
-    begun, cancelled = itertools.count(), threading.Event()
+    count, begun = min(default_threads(), _MOST_CHILDREN, len(work)), itertools.count()
 
-    def attend(child: int) -> Failures:
-        def begin_round() -> None:
-            progress(next(begun), len(work) * len(seeds))
+    def begin_round() -> None:
+        progress(next(begun), len(work) * len(seeds))
 
-        return _find_failures(dict(work[child::children]), seeds, stride, begin_round, cancelled)
-
-    with ThreadPoolExecutor(children) as pool:
-        try:
-            return dict(pair for found in pool.map(attend, range(children)) for pair in found.items())
-        finally:
-            cancelled.set()  # so that Ctrl-C does not wait for the children
+    unfinished = shares = [_Share(dict(work[i::count]), seeds, stride, begin_round) for i in range(count)]
+    while unfinished:
+        crashes = in_children([(share.job(), share.listen) for share in unfinished])
+        unfinished = [s for s, crash in zip(unfinished, crashes, strict=True) if crash and s.blame(crash)]
+    return {key: failure for share in shares for key, failure in share.failures.items()}
 
 
 def verify(
@@ -193,7 +189,7 @@ def verify(
     covered, started = {*runnable, "scalar"}, time.perf_counter()
     pending = {k: [isa for isa in runnable if k.owner(isa) not in covered - {isa}] for k in kernels}
     stride = _QUICK_STRIDE if quick else 1
-    failures = _find_failures_in_parallel(pending, range(seed, seed + repeat), stride, progress)
+    failures = _find_failures(pending, range(seed, seed + repeat), stride, progress)
 
     def result(kernel: Kernel, isa: str) -> Result:
         if isa in UNAVAILABLE:
