@@ -8,15 +8,18 @@
 // The vector kernels are specialised from these rows. The scalar reference takes only the sizes and meanings
 // from them, and has its own readers and writers (scalar/blocks.c, with a diagram of each block).
 //
-// The layouts and the two codebooks define ggml's formats (ggml-common.h; MIT licence, the ggml authors).
+// The layouts and the codebooks define ggml's formats (ggml-common.h; MIT licence, the ggml authors).
 #pragma once
-#include "compiler.h"
+#include "codebooks/grid_formats.h"
 
 // clang-format off
 #define PQ_PLANE_FORMATS(X) \
     X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) \
     X(iq4_nl) X(iq4_xs) X(mxfp4) X(q2_0) X(q4_2) X(q4_3) X(q3_0)
-#define PQ_FORMATS(X) PQ_PLANE_FORMATS(X)
+// These have their kernels in codebooks/.
+#define PQ_GRID_FORMATS(X) X(iq1_s) X(iq1_m) X(iq2_xxs) X(iq2_xs) X(iq2_s) X(iq3_xxs) X(iq3_s)
+#define PQ_DIRECT_FORMATS(X) X(tq1_0) X(tq2_0) X(q1_0) X(nvfp4)
+#define PQ_FORMATS(X) PQ_PLANE_FORMATS(X) PQ_GRID_FORMATS(X) PQ_DIRECT_FORMATS(X)
 // clang-format on
 
 #define FORMAT_ID(name) PQ_##name,
@@ -30,6 +33,9 @@ enum {
     SLICE = 32,            // weights that the vector kernels unpack at a time
     NOT_IN_GGML = -1,
 };
+
+// 6 times the halfway point between nvfp4's largest scale and the next: beyond it, weights would be clipped.
+#define TOO_LARGE_FOR_NVFP4 (6 * 464.0f)
 
 // A bit plane: `bits` bits of every number in a list, from byte `at` on. Consecutive numbers take consecutive
 // bytes for `run` bytes, and then start over in those bytes' next higher bits. So with 4 bits, a run of 16
@@ -46,7 +52,8 @@ typedef struct {
 
 typedef enum {
     SCALE_FLOAT16,
-    SCALE_E8M0, // one byte, which means 2^(byte - 128) beside a codebook of doubled values
+    SCALE_E8M0,  // one byte, which means 2^(byte - 128) beside a codebook of doubled values
+    SCALE_UE4M3, // one byte for each group: an 8-bit float with no sign, halved for the same codebook
 } pq_scale_type;
 
 typedef enum {
@@ -73,6 +80,10 @@ typedef enum {
     QUANTIZER_Q3_K,
     QUANTIZER_Q4_K, // and q5_k's
     QUANTIZER_Q6_K,
+    QUANTIZER_GRID,
+    QUANTIZER_TERNARY, // the absmax goes to 1
+    QUANTIZER_SIGN,    // the scale is the mean magnitude
+    QUANTIZER_NVFP4,
 } pq_quantizer;
 
 typedef struct {
@@ -83,12 +94,16 @@ typedef struct {
     pq_scales scales;
     pq_numbers codes;
     const int8_t *codebook; // the value of each code, or NULL
+    // Or NULL. A grid format says there how its scales and codewords are stored, and its codes are what those
+    // decode to: a weight's level, plus GRID_SIGN if its sign is set.
+    const pq_grid_format *grid;
     pq_quantizer quantizer;
 } pq_layout;
 
 static const int8_t iq4_codebook[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                         1,    13,   25,  38,  53,  69,  89,  113};
 static const int8_t fp4_codebook[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+static const int8_t sign_codebook[16] = {-1, 1};
 
 // clang-format off
 static const pq_layout pq_layouts[PQ_FORMAT_COUNT] = {
@@ -181,6 +196,54 @@ static const pq_layout pq_layouts[PQ_FORMAT_COUNT] = {
         .scales = {.type = SCALE_FLOAT16, .at = 0},
         .codes = {.low = {.at = 2, .bits = 2, .run = 8}, .high = {.at = 10, .bits = 1, .run = 4}, .zero_point = 4},
         .quantizer = QUANTIZER_FULL_RANGE},
+    [PQ_iq1_s] = {
+        .name = "iq1_s", .ggml_type = 19, .size = 256, .bytes = 50, .group = 32,
+        .grid = &grid_iq1_s, .codebook = iq1_codebook,
+        .quantizer = QUANTIZER_GRID},
+    [PQ_iq1_m] = {
+        .name = "iq1_m", .ggml_type = 29, .size = 256, .bytes = 56, .group = 16,
+        .grid = &grid_iq1_m, .codebook = iq1_codebook,
+        .quantizer = QUANTIZER_GRID},
+    [PQ_iq2_xxs] = {
+        .name = "iq2_xxs", .ggml_type = 16, .size = 256, .bytes = 66, .group = 32,
+        .grid = &grid_iq2_xxs, .codebook = iq2_codebook,
+        .quantizer = QUANTIZER_GRID},
+    [PQ_iq2_xs] = {
+        .name = "iq2_xs", .ggml_type = 17, .size = 256, .bytes = 74, .group = 16,
+        .grid = &grid_iq2_xs, .codebook = iq2_codebook,
+        .quantizer = QUANTIZER_GRID},
+    [PQ_iq2_s] = {
+        .name = "iq2_s", .ggml_type = 22, .size = 256, .bytes = 82, .group = 16,
+        .grid = &grid_iq2_s, .codebook = iq2_codebook,
+        .quantizer = QUANTIZER_GRID},
+    [PQ_iq3_xxs] = {
+        .name = "iq3_xxs", .ggml_type = 18, .size = 256, .bytes = 98, .group = 32,
+        .grid = &grid_iq3_xxs, .codebook = iq3_xxs_codebook,
+        .quantizer = QUANTIZER_GRID},
+    [PQ_iq3_s] = {
+        .name = "iq3_s", .ggml_type = 21, .size = 256, .bytes = 110, .group = 32,
+        .grid = &grid_iq3_s, .codebook = iq3_s_codebook,
+        .quantizer = QUANTIZER_GRID},
+    [PQ_tq1_0] = {
+        .name = "tq1_0", .ggml_type = 34, .size = 256, .bytes = 54, .group = 256,
+        .scales = {.type = SCALE_FLOAT16, .at = 52},
+        .codes = {.low = {.bits = 2}, .zero_point = 1}, // in no plane: five share a byte, as digits in base 3
+        .quantizer = QUANTIZER_TERNARY},
+    [PQ_tq2_0] = {
+        .name = "tq2_0", .ggml_type = 35, .size = 256, .bytes = 66, .group = 256,
+        .scales = {.type = SCALE_FLOAT16, .at = 64},
+        .codes = {.low = {.at = 0, .bits = 2, .run = 32}, .zero_point = 1},
+        .quantizer = QUANTIZER_TERNARY},
+    [PQ_q1_0] = {
+        .name = "q1_0", .ggml_type = 41, .size = 128, .bytes = 18, .group = 128,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = 2, .bits = 1, .run = 1}}, .codebook = sign_codebook,
+        .quantizer = QUANTIZER_SIGN},
+    [PQ_nvfp4] = {
+        .name = "nvfp4", .ggml_type = 40, .size = 64, .bytes = 36, .group = 16,
+        .scales = {.type = SCALE_UE4M3, .at = 0},
+        .codes = {.low = {.at = 4, .bits = 4, .run = 8}}, .codebook = fp4_codebook,
+        .quantizer = QUANTIZER_NVFP4},
 };
 // clang-format on
 
@@ -189,6 +252,7 @@ INLINE int top_of(pq_numbers n) { return (1 << bits_of(n)) - 1; }
 INLINE bool has_offset(const pq_layout *f) { return f->scales.offset_at != 0; }
 INLINE bool has_sub_scales(const pq_layout *f) { return f->scales.sub.low.bits != 0; }
 INLINE bool has_e8m0_scale(const pq_layout *f) { return f->scales.type == SCALE_E8M0; }
+INLINE bool has_ue4m3_scales(const pq_layout *f) { return f->scales.type == SCALE_UE4M3; }
 INLINE int groups_of(const pq_layout *f) { return f->size / f->group; }
 INLINE size_t row_bytes(const pq_layout *f, size_t columns) { return columns / f->size * f->bytes; }
 

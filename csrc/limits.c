@@ -40,6 +40,11 @@ INLINE void check_planes(const pq_layout *f) {
                                      plane_end(f->scales.sub.high, subs) <= f->bytes);
 }
 
+INLINE void check_grid(const pq_layout *f) {
+    REQUIRE(same_block, f->size == GRID_BLOCK && f->bytes == f->grid->bytes && f->group == f->grid->group);
+    REQUIRE(tries, 2 * f->grid->search.steps < MAX_TRIES && f->grid->rmse.tries <= MAX_RMSE_TRIES);
+}
+
 INLINE void check_quantizer(const pq_layout *f) {
     const pq_quantizer q = f->quantizer;
     const bool is_plain = q == QUANTIZER_FULL_RANGE || q == QUANTIZER_SYMMETRIC || q == QUANTIZER_MIN_MAX;
@@ -57,6 +62,8 @@ INLINE void check_quantizer(const pq_layout *f) {
 void pq_check_limits(void) {
 #define CHECK_FORMAT(name) check_block(&pq_layouts[PQ_##name]), check_quantizer(&pq_layouts[PQ_##name]);
 #define CHECK_PLANES(name) check_planes(&pq_layouts[PQ_##name]);
+#define CHECK_GRID(name) check_grid(&pq_layouts[PQ_##name]);
     PQ_FORMATS(CHECK_FORMAT)
+    PQ_GRID_FORMATS(CHECK_GRID)
     PQ_PLANE_FORMATS(CHECK_PLANES)
 }

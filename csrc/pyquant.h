@@ -15,11 +15,14 @@ typedef struct {
     const char *name;
     int ggml_type; // -1 where GGUF has none
     int block_size, block_bytes;
-    int group_size; // weights that share one scale
-    int bits;
+    int group_size;       // weights that share one scale
+    int bits;             // of a code; for a grid format, the number in its name
     int zero;             // the code that means 0
     const int8_t *levels; // what each code means, where that is not code - zero
+    int level_count;
     int has_offset, has_sub_scales;
+    int has_grid; // stores codewords of several weights, and a code is only what a weight decodes to
+    int needs_importance;
 } pq_format_info;
 
 int pq_format_count(void);
@@ -87,6 +90,9 @@ void pq_convert(int isa, const void *x, pq_dtype from, size_t count, void *out, 
 // weight = scale * (levels ? levels[code] : code - zero) + offset
 void pq_split_blocks(int format, const void *data, size_t blocks, uint8_t *codes, float *scales,
                      float *offsets);
+
+// Writes the levels of a grid format's codewords, at most 16384 in all, and returns how many it wrote.
+int pq_grid_levels(int format, uint8_t *levels);
 
 // ---- Products
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pyquant
+from pyquant.core.registry import FORMATS
 
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,8 +21,9 @@ def isa(request):
     return request.param
 
 
-@pytest.fixture(params=pyquant.formats())
+@pytest.fixture(params=[name for name, spec in FORMATS.items() if not spec.needs_importance])
 def format(request):
+    """Each format that quantizes with no options. core/test_grids.py takes the other three."""
     return request.param
 
 

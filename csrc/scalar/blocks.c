@@ -1,6 +1,6 @@
 // Where each format keeps its fields, spelled out. One walk per format serves reading and writing.
 // In the diagrams, d is the scale and m the offset, both float16, and numbers in brackets are bytes.
-#include "reference.h"
+#include "codebooks/scalar/reference.h"
 
 typedef struct {
     bool reading;
@@ -187,10 +187,59 @@ INLINE void walk_q3_0(cursor c, pq_fields *b) {
     single_bits(c, 10, 4, b->codes, 2);
 }
 
+// `count` bytes: byte j has codes j, j + count and so on as the digits of a fraction in base 3, rounded up to
+// 256ths.
+INLINE void trits(cursor c, int byte, int count, int digits, uint8_t *codes) {
+    for (int j = 0; j < count; j++) {
+        if (c.reading) {
+            for (int k = 0, rest = c.from[byte + j]; k < digits; k++, rest = 3 * rest % 256)
+                codes[k * count + j] = (uint8_t)(3 * rest / 256);
+        } else {
+            int number = 0;
+            for (int k = 0; k < 5; k++) number = 3 * number + (k < digits ? codes[k * count + j] : 0);
+            c.to[byte + j] = (uint8_t)((256 * number + 242) / 243);
+        }
+    }
+}
+
+// | five trits each [32] | five trits each [16] | four trits each [4] | d |
+INLINE void walk_tq1_0(cursor c, pq_fields *b) {
+    trits(c, 0, 32, 5, b->codes);
+    trits(c, 32, 16, 5, b->codes + 160);
+    trits(c, 48, 4, 4, b->codes + 240);
+    half(c, 52, &b->scale);
+}
+
+// | bit pairs [32] x 2 | d |
+INLINE void walk_tq2_0(cursor c, pq_fields *b) {
+    for (int i = 0; i < 2; i++) bit_pairs(c, 32 * i, 32, b->codes + 128 * i, 0);
+    half(c, 64, &b->scale);
+}
+
+// | d | bits, in order [16] |
+INLINE void walk_q1_0(cursor c, pq_fields *b) {
+    half(c, 0, &b->scale);
+    for (int j = 0; j < 16; j++) single_bits(c, 2 + j, 1, b->codes + 8 * j, 0);
+}
+
+// | each group's scale [4] | nibbles [8] x 4 |
+INLINE void walk_nvfp4(cursor c, pq_fields *b) {
+    for (int g = 0; g < 4; g++) {
+        bits(c, g, 0, 8, &b->sub_scales[g], 0);
+        nibbles(c, 4 + 8 * g, 8, b->codes + 16 * g);
+    }
+}
+
+// A grid format can only be read this way. codebooks/scalar/grid_blocks.c has its own reader and writer.
 INLINE void walk(int format, cursor c, pq_fields *fields) {
 #define WALK(name)                                                                                           \
     case PQ_##name: walk_##name(c, fields); break;
-    switch (format) { PQ_FORMATS(WALK) }
+    switch (format) {
+        PQ_PLANE_FORMATS(WALK)
+        PQ_DIRECT_FORMATS(WALK)
+    default:
+        if (c.reading) pq_decode_grid_block(pq_layouts[format].grid, c.from, fields);
+    }
 }
 
 void pq_read_block(int format, const uint8_t *block, pq_fields *fields) {

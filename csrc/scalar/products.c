@@ -1,16 +1,18 @@
 // Decoding, and products of what was decoded, summed in float64.
-#include "reference.h"
+#include "codebooks/scalar/reference.h"
 #include "threads.h"
 
 #include <stdlib.h>
 
-static float group_scale(const pq_layout *f, const pq_fields *block, int group) {
+float pq_group_scale(const pq_layout *f, const pq_fields *block, int group) {
     if (has_e8m0_scale(f)) return ldexpf(1, block->scale - 128);
+    if (has_ue4m3_scales(f)) return pq_from_ue4m3(block->sub_scales[group]);
     const float scale = pq_from_half(block->scale);
+    if (f->grid) return scale * f->grid->unit * block->sub_scales[group];
     return has_sub_scales(f) ? scale * (float)(block->sub_scales[group] - f->scales.sub.zero_point) : scale;
 }
 
-static float group_offset(const pq_layout *f, const pq_fields *block, int group) {
+float pq_group_offset(const pq_layout *f, const pq_fields *block, int group) {
     const float offset = pq_from_half(block->offset);
     return has_sub_scales(f) ? -(offset * block->sub_offsets[group]) : offset;
 }
@@ -21,7 +23,7 @@ void pq_reference_dequantize(int format, const uint8_t *data, size_t blocks, flo
         pq_fields block;
         pq_read_block(format, data + b * f->bytes, &block);
         for (int g = 0; g < groups_of(f); g++) {
-            const float scale = group_scale(f, &block, g), offset = group_offset(f, &block, g);
+            const float scale = pq_group_scale(f, &block, g), offset = pq_group_offset(f, &block, g);
             for (int i = g * f->group; i < (g + 1) * f->group; i++) {
                 const int code = block.codes[i];
                 const float value =
@@ -40,8 +42,8 @@ void pq_split_blocks(int format, const void *data, size_t blocks, uint8_t *codes
         pq_read_block(format, (const uint8_t *)data + b * f->bytes, &block);
         memcpy(codes + b * f->size, block.codes, f->size);
         for (int g = 0; g < groups_of(f); g++) {
-            *scales++ = group_scale(f, &block, g);
-            *offsets++ = group_offset(f, &block, g);
+            *scales++ = pq_group_scale(f, &block, g);
+            *offsets++ = pq_group_offset(f, &block, g);
         }
     }
 }

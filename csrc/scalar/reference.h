@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-// A block with its fields laid scratch by scratch. Codes and sub-scales are as stored: unsigned, zero not
+// A block with its fields laid side by side. Codes and sub-scales are as stored: unsigned, zero not
 // taken off.
 typedef struct {
     uint16_t scale, offset;
@@ -39,6 +39,8 @@ float pq_search_codebook(int n, const int8_t *levels, const float *x, const floa
 int pq_nearest_in_codebook(const int8_t *levels, float value);
 
 // products.c
+float pq_group_scale(const pq_layout *f, const pq_fields *block, int group);
+float pq_group_offset(const pq_layout *f, const pq_fields *block, int group);
 void pq_reference_dequantize(int format, const uint8_t *data, size_t blocks, float *out);
 double pq_reference_dot(int format, const uint8_t *a, int b_format, const uint8_t *b, size_t columns);
 enum { FLOAT_ROW = -1 }; // a b_format

@@ -1,5 +1,5 @@
 // How a block with one scale chooses it: ggml's rules and the other methods.
-#include "reference.h"
+#include "codebooks/scalar/reference.h"
 
 #include <stdlib.h>
 
@@ -179,6 +179,10 @@ static void as_ggml(const pq_layout *f, const float *x, const float *importance,
     case QUANTIZER_Q3_K:
     case QUANTIZER_Q4_K:
     case QUANTIZER_Q6_K: pq_choose_superblock(f, x, importance, out); break;
+    case QUANTIZER_TERNARY: pq_choose_ternary(x, out); break;
+    case QUANTIZER_SIGN: pq_choose_signs(x, out); break;
+    case QUANTIZER_NVFP4: pq_choose_nvfp4(x, out); break;
+    case QUANTIZER_GRID: break; // has other fields: see pq_choose_grid_fields
     }
 }
 

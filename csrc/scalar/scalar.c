@@ -1,6 +1,6 @@
 // The reference's table.
 #include "analysis/sums.h"
-#include "reference.h"
+#include "codebooks/scalar/reference.h"
 
 static bool is_finite_half(uint16_t half) { return (half & 0x7c00) != 0x7c00; }
 
@@ -13,23 +13,37 @@ static float mean_square(const uint8_t *row, pq_dtype dtype, size_t columns) {
     return sum / (float)columns;
 }
 
+// Returns whether the block's scales are finite.
+static bool quantize_block(int format, const pq_rule *rule, const float *x, const float *importance,
+                           float row_power, uint8_t *out) {
+    const pq_layout *f = &pq_layouts[format];
+    if (f->grid) {
+        pq_grid_fields fields;
+        pq_choose_grid_fields(f->grid, rule->method, x, importance, &fields);
+        pq_write_grid_block(f->grid, &fields, out);
+        return is_finite_half(fields.scale);
+    }
+    pq_fields fields;
+    pq_choose_fields(f, rule, x, importance, row_power, &fields);
+    pq_write_block(format, &fields, out);
+    return is_finite_half(fields.scale) && is_finite_half(fields.offset);
+}
+
 static size_t quantize(int format, const pq_rule *rule, const uint8_t *source, pq_dtype dtype, size_t rows,
                        size_t columns, uint8_t *out) {
     const pq_layout *f = &pq_layouts[format];
-    const float limit = has_e8m0_scale(f) ? INFINITY : TOO_LARGE;
+    const float limit = has_e8m0_scale(f) ? INFINITY : has_ue4m3_scales(f) ? TOO_LARGE_FOR_NVFP4 : TOO_LARGE;
     size_t index = 0;
     for (size_t row = 0; row < rows; row++) {
         const float row_power = rule->importance ? mean_square(source, dtype, columns) : 0;
         for (size_t at = 0; at < columns; at += f->size, index++) {
             float x[MAX_BLOCK];
-            pq_fields block;
             pq_reference_widen(source, dtype, f->size, x);
             source += f->size * dtype_bytes(dtype);
             for (int i = 0; i < f->size; i++)
                 if (!(fabsf(x[i]) < limit)) return index;
-            pq_choose_fields(f, rule, x, rule->importance ? rule->importance + at : NULL, row_power, &block);
-            if (!is_finite_half(block.scale) || !is_finite_half(block.offset)) return index;
-            pq_write_block(format, &block, out + index * f->bytes);
+            const float *importance = rule->importance ? rule->importance + at : NULL;
+            if (!quantize_block(format, rule, x, importance, row_power, out + index * f->bytes)) return index;
         }
     }
     return NO_BLOCK;

@@ -25,7 +25,7 @@ _BY_HAND: dict[str, list[tuple[list[float], list[float]]]] = {
 }
 
 # The CRC-32 of what ggml 0.25.3's ggml_quantize_chunk writes for `sample()`, without and with importance.
-_GGML_CRCS: dict[str, tuple[int, int]] = {
+_GGML_CRCS: dict[str, tuple[int | None, int]] = {
     "q4_0": (0xEB13E221, 0xBFF9AF1F),
     "q4_1": (0x2D84645B, 0xDF251DE5),
     "q5_0": (0xE55828C8, 0x328A2462),
@@ -40,6 +40,17 @@ _GGML_CRCS: dict[str, tuple[int, int]] = {
     "iq4_xs": (0x13D5BDDF, 0x63A8392F),
     "mxfp4": (0x6F1D3873, 0x6F1D3873),
     "q2_0": (0xC8A09CA8, 0xC8A09CA8),
+    "iq1_s": (None, 0x0B339D75),
+    "iq1_m": (0x2E6193C6, 0xDA671D8B),
+    "iq2_xxs": (None, 0x803771DD),
+    "iq2_xs": (None, 0x231D3A65),
+    "iq2_s": (0xAC9897DD, 0x82173B77),
+    "iq3_xxs": (0x65A1378A, 0xBB8FBB4F),
+    "iq3_s": (0x548F113E, 0xEB0D455E),
+    "tq1_0": (0x741FB125, 0x741FB125),
+    "tq2_0": (0x6F478BF7, 0x6F478BF7),
+    "q1_0": (0x0D77ED0A, 0x0D77ED0A),
+    "nvfp4": (0x9636CB72, 0x9636CB72),
 }
 
 
@@ -64,7 +75,10 @@ def _has_crc(expected: int, data: Array) -> str | None:
 
 def _is_near(spec: Format, x: Floats, data: Array) -> str | None:
     """Codes that span 3 deviations each way leave an error of 2**(1 - bits) of one; twice that is wrong."""
-    error, limit = np.std(model.decode(spec.name, data) - x.ravel()) / np.std(x), 2.0 ** (2 - spec.bits)
+    error, limit = (
+        np.std(model.decode(spec.name, data) - x.ravel()) / np.std(x),
+        min(1, 2.0 ** (2 - spec.bits)),
+    )
     return None if error < limit else f"relative error: expected under {limit:g}, got {error:g}"
 
 
@@ -75,6 +89,12 @@ def for_quantize(spec: Format) -> Iterator[tuple[str, Array, Floats | None, Audi
         yield "ggml", block[None], None, partial(_decodes_to, spec, decoded)
     x, weights = sample()
     for importance, crc in zip((None, weights), _GGML_CRCS.get(spec.name, ()), strict=False):
-        yield "ggml", x, importance, partial(_has_crc, crc)
+        if crc is not None:
+            yield "ggml", x, importance, partial(_has_crc, crc)
     for method in methods(spec.name):
-        yield method, x[:4], None, partial(_is_near, spec, x[:4])
+        yield (
+            method,
+            x[:4],
+            np.ones_like(weights) if spec.needs_importance else None,
+            partial(_is_near, spec, x[:4]),
+        )

@@ -48,6 +48,8 @@ def _quantize(spec: Format, rule: Rule, x: Array, float_type: str, importance: F
 def _rules(rng: Generator, spec: Format, weighed: bool) -> Iterator[Rule]:
     """Every method, the default first, and again with another parameter where it takes one."""
     for method in methods(spec.name, importance=weighed):
+        if method == "ggml" and spec.needs_importance and not weighed:
+            continue
         yield find_rule(spec.name, method, weighed, None, None)
         if method == "full_range":
             yield find_rule(spec.name, method, weighed, 2 ** (spec.bits - 1) * rng.uniform(0.9, 1.1), None)

@@ -5,6 +5,7 @@ from numpy.random import Generator
 
 from ..core.arrays import Array, Bytes, Floats
 from ..core.registry import Format
+from .grid_model import set_iq1_m_scales
 from .model import block_dtype
 
 _END_CODES = (1, 2, 3, 4, 7, 8, 12, 15, 16, 31, 32, 127)
@@ -47,6 +48,8 @@ def _kinds_of_values(rng: Generator, count: int, size: int) -> Array:
 def weights(rng: Generator, spec: Format, blocks: int) -> Array:
     """Blocks of float64 of every kind. Where blocks have groups, some mix the kinds."""
     values = _kinds_of_values(rng, -(-blocks // 16), spec.block_size)
+    if spec.name == "nvfp4":  # whose scales are 8-bit floats
+        values = values.clip(-2700, 2700)
     rng.shuffle(values)
     groups = values.reshape(-1, spec.group_size)
     rng.shuffle(groups[: len(groups) // 4])
@@ -81,12 +84,20 @@ def finite_blocks(rng: Generator, spec: Format, rows: int, blocks: int, fill: in
         data[:] = fill
     fields = data.view(block_dtype(spec.name))
     size = rng.integers(-20, 12, (rows, 1, 1))
+
+    def scales(shape: tuple[int, ...]) -> Array:
+        return np.asarray(rng.uniform(1, 4, shape) * rng.choice([-1, 1], shape) * 2.0**size)
+
     for name in fields.dtype.names or ():
         shape = fields[name].shape
         if name == "exponent":
             fields[name] = 127 + size + rng.integers(0, 2, shape)
+        elif name == "ue4m3":
+            fields[name] = 8 * ((size + 20) % 14) + rng.integers(1, 16, shape)
         elif fields[name].dtype.kind == "f":
-            fields[name] = rng.uniform(1, 4, shape) * rng.choice([-1, 1], shape) * 2.0**size
+            fields[name] = scales(shape)
+    if spec.name == "iq1_m":
+        set_iq1_m_scales(fields, scales((rows, blocks, 1)))
     return data
 
 

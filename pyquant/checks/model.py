@@ -1,4 +1,4 @@
-"""What the scalar reference should do, told again in NumPy. It shares no code or table with the C."""
+"""What the scalar reference should do, told again in NumPy. It shares no code with the C."""
 
 import functools
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import Array, Bytes, Floats
+from . import grid_model
 
 # NumPy has no bfloat16, so here its bits are held as uint16.
 FLOAT_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16, "float64": np.float64}
@@ -29,6 +30,11 @@ _FIELDS = {
     "q4_2": "d low:8",
     "q4_3": "d m low:8",
     "q3_0": "d low:8 high:4",
+    "tq1_0": "low:52 d",
+    "tq2_0": "low:64 d",
+    "q1_0": "d low:16",
+    "nvfp4": "ue4m3:4 low:32",
+    **grid_model.FIELDS,
 }
 _IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 _FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
@@ -56,8 +62,30 @@ def _six_bit_subs(field: Bytes) -> tuple[Array, Array]:
     )
 
 
+def _trits(field: Bytes, digits: int) -> Array:
+    """The first digit in base 3 of each byte's fraction of 256, then the second of each, and so on."""
+    return (field[:, None].astype(np.int32) * 3 ** np.arange(1, digits + 1)[:, None] // 256 % 3).reshape(
+        len(field), -1
+    )
+
+
+def _scales(format: str, b: Array) -> Array:
+    match format:
+        case "mxfp4":
+            return np.asarray(np.exp2(b["exponent"] - 128.0))
+        case "nvfp4":
+            exponent, mantissa = b["ue4m3"] >> 3 & 15, b["ue4m3"] & 7
+            value = np.where(exponent, (1 + mantissa / 8) * np.exp2(exponent - 7.0), mantissa / 512)
+            return np.where(b["ue4m3"] == 0x7F, 0, value / 2)
+        case "iq1_m":
+            return grid_model.iq1_m_scales(b)
+    return b["d"]
+
+
 def _integers(format: str, b: Array) -> tuple[Array, Any, Any]:
     """What multiplies the scale for each weight, and the scale and the offset for each group."""
+    if format in grid_model.FIELDS:
+        return grid_model.values(format, b)
     low = b["low"]
     match format:
         case "q4_0" | "q4_2":
@@ -78,6 +106,18 @@ def _integers(format: str, b: Array) -> tuple[Array, Any, Any]:
             return _IQ4[_numbers(low, 4, 16)], 1, None
         case "mxfp4":
             return _FP4[_numbers(low, 4, 16)], 1, None
+        case "nvfp4":
+            return _FP4[_numbers(low, 4, 8)], 1, None
+        case "q1_0":
+            return 2 * _numbers(low, 1, 1) - 1, 1, None
+        case "tq2_0":
+            return _numbers(low, 2, 32) - 1, 1, None
+        case "tq1_0":
+            return (
+                np.hstack([_trits(low[:, :32], 5), _trits(low[:, 32:48], 5), _trits(low[:, 48:], 4)]) - 1,
+                1,
+                None,
+            )
         case "q2_k":
             return _numbers(low, 2, 32), b["subs"] & 15, b["subs"] >> 4
         case "q3_k":
@@ -100,8 +140,7 @@ def decode(format: str, data: Bytes) -> Floats:
     """Rows of block bytes as rows of weights."""
     b = data.reshape(-1).view(block_dtype(format))
     levels, sub_scales, sub_offsets = _integers(format, b)
-    scale = np.exp2(b["exponent"] - 128.0) if format == "mxfp4" else b["d"]
-    scales = scale.astype(np.float32) * np.float32(sub_scales)
+    scales = _scales(format, b).astype(np.float32) * np.float32(sub_scales)
     weights: Floats = scales[..., None] * levels.astype(np.float32).reshape(*scales.shape, -1)
     if sub_offsets is not None:
         offsets = b["m"].astype(np.float32) * np.float32(sub_offsets)

@@ -22,6 +22,8 @@ METHODS = (
 )
 _IGNORE_ERROR = ("full_range", "symmetric", "tie_break", "min_max")  # so importance has nothing to weight
 
+_MAX_PLAIN_BLOCK = 64  # weights, for the methods that choose one scale for a block
+
 # Outside this range the searches' sums overflow or vanish, so importance is moved into it.
 _USUAL_IMPORTANCE = 1e-10, 1e10
 _NO_IMPORTANCE = 1e-30
@@ -37,7 +39,9 @@ def methods(format: FormatLike, *, importance: bool = False) -> list[str]:
     """The methods that suit a format, its default first; with `importance`, those that take one."""
     spec = find_format(format)
     names = ["ggml"] if spec.ggml_type is not None else []
-    if not spec.has_sub_scales and not spec.levels:
+    if spec.has_grid:
+        names += ["rmse"]
+    elif not spec.levels and spec.block_size <= _MAX_PLAIN_BLOCK:
         if spec.has_offset:
             names += ["min_max", "rmse", "weighted"]
         else:
@@ -69,6 +73,12 @@ def find_rule(
     if name not in choices:
         fault = "cannot use importance" if name in methods(format) else f"is not a method for {format}"
         raise ValueError(f"{name!r} {fault}; choose from {', '.join(choices)}")
+    if name == "ggml" and spec.needs_importance and not importance:
+        raise ValueError(
+            f"{spec.name} needs importance: pass importance=, one number for each column, such as the mean "
+            "square of the layer's inputs. `pyquant calibrate` measures that for a model, and `--imatrix` "
+            "reads its file. method='rmse' needs none, but makes a worse model without it"
+        )
     for option, value, owner in (("divisor", divisor, "full_range"), ("threshold", threshold, "tie_break")):
         if value is not None and name != owner:
             raise ValueError(f"{option}= belongs to method={owner!r}, not {name!r}")
@@ -81,7 +91,7 @@ def find_rule(
         parameter = 64 if threshold is None else number("threshold", threshold, 1e-30, math.inf)
     searches = importance or spec.has_sub_scales or name in ("rmse", "mad", "weighted") or format == "iq4_nl"
     rule = ffi.new("pq_rule *", (getattr(lib, f"PQ_{name.upper()}"), parameter))
-    return Rule(name, rule, 3.0 if searches else 0.1)
+    return Rule(name, rule, 20.0 if spec.has_grid else 3.0 if searches else 0.1)
 
 
 def prepare_importance(importance: object, spec: Format, shape: tuple[int, ...]) -> Floats:

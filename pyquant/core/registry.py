@@ -18,16 +18,22 @@ class Format(NamedTuple):
     block_size: int
     block_bytes: int
     group_size: int  # weights that share one scale
-    bits: int
+    bits: int  # of a code; for a grid format, the number in its name
     zero: int  # the code that means 0
     levels: tuple[int, ...] | None  # what each code means, where that is not code - zero
     has_offset: bool
     has_sub_scales: bool
-    needs_importance: bool = False  # ggml's quantizer refuses to run without it
+    has_grid: bool  # stores codewords of several weights, and a code is only what a weight decodes to
+    needs_importance: bool  # ggml's quantizer refuses to run without it
 
     @property
     def bits_per_weight(self) -> float:
         return 8 * self.block_bytes / self.block_size
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        """What each code means, in units of its group's scale."""
+        return self.levels or tuple(range(-self.zero, (1 << self.bits) - self.zero))
 
     def data_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the bytes that hold weights of this shape."""
@@ -52,9 +58,11 @@ def _describe(index: int) -> Format:
         c.group_size,
         c.bits,
         c.zero,
-        tuple(c.levels[0 : 1 << c.bits]) if c.levels else None,
+        tuple(c.levels[0 : c.level_count]) if c.levels else None,
         bool(c.has_offset),
         bool(c.has_sub_scales),
+        bool(c.has_grid),
+        bool(c.needs_importance),
     )
 
 

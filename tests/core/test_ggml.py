@@ -20,6 +20,7 @@ from pyquant.core.registry import FORMATS
 DIGESTS = Path(__file__).with_name("ggml_digests.json")
 GGML_FORMATS = [name for name, spec in FORMATS.items() if spec.ggml_type is not None]
 SHAPE = (9, 512)
+ROWS = 131  # of random bytes: enough to meet every codeword of the largest grid
 
 
 def uniform(seed, shape=SHAPE):
@@ -44,19 +45,22 @@ def inputs():
     return {kind: x.astype(np.float32) for kind, x in kinds.items()}
 
 
-def digests(encode):
-    """Of what `encode(x, importance)` gives for each kind of input."""
+def digests(format, encode):
+    """Of what `encode(x, importance)` gives for each kind of input that ggml encodes rightly."""
     importance = (uniform("importance", 512) / (uniform("outliers", 512) + 0.001)).astype(np.float32)
     return {
         kind + suffix: hashlib.sha256(encode(x, weights)).hexdigest()[:16]
         for kind, x in inputs().items()
         for suffix, weights in (("", None), (", importance", importance))
+        if (suffix or not FORMATS[format].needs_importance) and (format, kind) != ("iq3_s", "sparse")
     }
 
 
 @pytest.mark.parametrize("format", GGML_FORMATS)
 def test_quantize_matches_ggml(isa, format):
-    ours = digests(lambda x, weights: quantize(x, format, method="ggml", importance=weights, isa=isa).data)
+    ours = digests(
+        format, lambda x, weights: quantize(x, format, method="ggml", importance=weights, isa=isa).data
+    )
     assert ours == json.loads(DIGESTS.read_text())[format]
 
 
@@ -65,23 +69,25 @@ def gguf():
     return pytest.importorskip("gguf")
 
 
-@pytest.mark.parametrize("format", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4"])
+@pytest.mark.parametrize("format", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", "tq1_0", "tq2_0"])
 def test_quantize_matches_the_gguf_package(isa, format, gguf, rng):
-    kind, x = gguf.GGMLQuantizationType[format.upper()], rng.standard_t(3, (2, 9, 160)).astype(np.float32)
+    kind, x = gguf.GGMLQuantizationType[format.upper()], rng.standard_t(3, (2, 9, 256)).astype(np.float32)
     q = quantize(x, kind, isa=isa)
     assert q.format == format
     assert_array_equal(q.data, gguf.quants.quantize(x, kind), strict=True)
 
 
-@pytest.mark.parametrize("format", [name for name in GGML_FORMATS if name != "q2_0"])  # new to gguf
+@pytest.mark.parametrize(
+    "format", [name for name in GGML_FORMATS if name not in ("q1_0", "q2_0")]
+)  # new to gguf
 def test_any_bytes_decode_as_in_the_gguf_package(isa, format, gguf, rng):
     kind = gguf.GGMLQuantizationType[format.upper()]
     size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    data = rng.integers(0, 256, (9, 7 * block_bytes), np.uint8)
+    data = rng.integers(0, 256, (ROWS, 7 * block_bytes), np.uint8)
     with np.errstate(all="ignore"):
         expected = gguf.quants.dequantize(data, kind)
     assert FORMATS[format].ggml_type == kind
-    assert_array_equal(dequantize(QTensor(data, kind, (9, 7 * size)), isa=isa), expected, strict=True)
+    assert_array_equal(dequantize(QTensor(data, kind, (ROWS, 7 * size)), isa=isa), expected, strict=True)
 
 
 def ggml_quantize(library, spec, x, importance):
@@ -94,5 +100,7 @@ def ggml_quantize(library, spec, x, importance):
 
 if __name__ == "__main__":
     ggml = ctypes.CDLL(sys.argv[1])
-    table = {name: digests(functools.partial(ggml_quantize, ggml, FORMATS[name])) for name in GGML_FORMATS}
+    table = {
+        name: digests(name, functools.partial(ggml_quantize, ggml, FORMATS[name])) for name in GGML_FORMATS
+    }
     DIGESTS.write_text(json.dumps(table, indent=1) + "\n")

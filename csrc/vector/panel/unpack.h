@@ -1,6 +1,7 @@
 // The unpacker for work down a panel, with one row in each lane. It gives four columns at a time:
 //     | a0 a1 a2 a3 | b0 b1 b2 b3 | c0 c1 c2 c3 | d0 d1 d2 d3 |      for rows a to d, a byte each
 #pragma once
+#include "codebooks/vector/ue4m3.h"
 #include "vector/basics.h"
 
 INLINE int panel_block_bytes(const pq_layout *f) { return f->bytes * LANES; }
@@ -126,6 +127,11 @@ typedef struct {
 } group_scales;
 
 INLINE void panel_scales(const pq_layout *f, const uint8_t *block, group_scales *out) {
+    if (has_ue4m3_scales(f)) {
+        EACH(g, groups_of(f))
+            out->scale[g] = from_ue4m3(i_and(i_right(panel_word(f, block, f->scales.at), 8 * g), i_set(255)));
+        return;
+    }
     const vf scale = panel_block_scale(f, block);
     const vf offset = has_offset(f) ? panel_float16(f, block, f->scales.offset_at) : f_zero();
     EACH(g, groups_of(f)) {

@@ -1,0 +1,35 @@
+// Spells out the grids from their members.
+#include "grid_members.h"
+#include "once.h"
+
+static const int8_t *const codebooks[GRID_COUNT] = {
+    [GRID_IQ1] = iq1_codebook,   [GRID_IQ2_XXS] = iq2_codebook,     [GRID_IQ2_XS] = iq2_codebook,
+    [GRID_IQ2_S] = iq2_codebook, [GRID_IQ3_XXS] = iq3_xxs_codebook, [GRID_IQ3_S] = iq3_s_codebook};
+
+static pq_grid grids[GRID_COUNT];
+
+static void build_grids(void) {
+    for (int id = 0; id < GRID_COUNT; id++) {
+        pq_grid *grid = &grids[id];
+        const int n = grid->dimensions = dimensions_in(id);
+        for (int i = 0; i < 64; i++)
+            grid->level_values[i] = (int8_t)(codebooks[id][i % field_width(n)] - (id == GRID_IQ1));
+        for (int number = 0; number < points_in(n); number++) {
+            grid->index_of[number] = OFF_GRID;
+            if (!(grid_members[id][number / 64] >> number % 64 & 1)) continue;
+            const pq_point point = grid->points[grid->size] = point_numbered(n, number);
+            for (int i = 0; i < n; i++) {
+                const int level = level_at(n, point, i);
+                grid->values[grid->size * n + i] = grid->level_values[level];
+                grid->packed[grid->size] |= (uint16_t)(level << (i % 2 * 8 + i / 2 * 16 / n));
+            }
+            grid->index_of[number] = (int16_t)grid->size++;
+        }
+    }
+}
+
+const pq_grid *pq_grid_of(pq_grid_id id) {
+    static pq_once once = NOT_YET_RUN;
+    run_once(&once, build_grids);
+    return &grids[id];
+}
