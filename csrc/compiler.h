@@ -12,9 +12,12 @@
 #define UNROLLED
 #define ROLLED
 #define OPAQUE(variable, kind)
+#define OPAQUE_EACH_TIME(variable, kind)
 #else
 // The value stays the same, but the compiler forgets where it came from, and so cannot rearrange that.
 #define OPAQUE(variable, kind) __asm__("" : "+" kind(variable))
+// The same, but two of them on one value are not merged.
+#define OPAQUE_EACH_TIME(variable, kind) __asm__ volatile("" : "+" kind(variable))
 #define INLINE static inline __attribute__((always_inline, unused))
 #define NOINLINE static __attribute__((noinline, unused))
 #ifdef __clang__

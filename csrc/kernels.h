@@ -26,7 +26,7 @@ typedef struct {
     // Kernels that only work together are set together. All are empty for scalar, which has no panels.
     pq_packer packer;
     pq_matvec matvec;
-    pq_gemm int8_gemm, float_gemm;
+    pq_gemm int8_gemm, int8_per_32_gemm, float_gemm;
 } pq_format_kernels;
 
 typedef struct {

@@ -115,7 +115,13 @@ int pq_pack_lanes(int isa);
 void pq_pack(int isa, const pq_matrix *w, void *out, int threads);
 void pq_unpack(int isa, const pq_matrix *w, void *out, int threads);
 
-typedef enum { PQ_INT8_PER_BLOCK, PQ_INT8_STATIC, PQ_KEEP_FLOAT } pq_activations;
+typedef enum {
+    PQ_INT8_PER_BLOCK, // a scale for each 256 activations where the weights have sub-scales, or else for each
+                       // 32
+    PQ_INT8_STATIC,
+    PQ_KEEP_FLOAT,
+    PQ_INT8_PER_32,
+} pq_activations;
 
 // y[tokens][w.rows] = x[tokens][w.columns] w^T + bias. Returns 0 if there was no memory for scratch.
 // PQ_INT8_STATIC quantizes x * static_scale. `w` is in ggml's layout or in this ISA's. `bias` may be NULL.

@@ -22,3 +22,5 @@ INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int ma
     default: return vdotq_laneq_s32(s, (int8x16_t)w, (int8x16_t)x, 3);
     }
 }
+
+#include "vector/portable/scaled_sums.h"

@@ -36,3 +36,5 @@ INLINE four_words load_four_words(const uint8_t *p) { return p; }
 INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int max_code) {
     return sums_add(s, w, i_set(read_u32(x + 4 * word)), step, max_code);
 }
+
+#include "vector/portable/scaled_sums.h"

@@ -4,6 +4,7 @@
 #pragma once
 #include "sdot.h"
 #include "vector/panel/microkernels.h"
+#include "vector/panel/superblock.h"
 
 enum { PAIRS = LANES / 2 }; // of rows in a panel
 
@@ -15,7 +16,7 @@ INLINE void store_row_pairs(const pq_layout *f, const uint8_t *block, k_unroll a
     EACH(i, group / 8) {
         vi words[2];
         EACH(k, 2)
-            words[k] = b_sub(panel_codes(f, block, at, column + 8 * i + 4 * k), b_set(panel_zero_point(f)));
+            words[k] = b_sub(panel_codes(f, block, at, column + 8 * i + 4 * k), b_set(int8_zero_point(f)));
         i_store(out + 16 * i, vzip1q_u32(words[0], words[1]));
         i_store(out + 16 * i + 2 * group, vzip2q_u32(words[0], words[1]));
     }
@@ -67,13 +68,20 @@ INLINE token_pair load_token_pair(int group, const uint8_t *a, const uint8_t *b)
     return x;
 }
 
-// Transposes the totals from a vector for each of two tokens into one for each pair of rows, or back.
+// From a vector for each of two tokens to one for each pair of rows, or back.
+//     | a0 b0 c0 d0 |, | a1 b1 c1 d1 |  <->  | a0 b0 a1 b1 |, | c0 d0 c1 d1 |
+INLINE void swap_pair(vi *first, vi *second) {
+    const vi low = low_halves(*first, *second);
+    *second = high_halves(*first, *second);
+    *first = low;
+}
+
 INLINE void swap_pairs(tile_totals y, int panels, int tokens) {
     EACH(p, panels) {
         EACH(t, tokens / 2) {
-            const vi a = f_bits(y[p][2 * t]), b = f_bits(y[p][2 * t + 1]);
-            y[p][2 * t] = f_from_bits(low_halves(a, b));
-            y[p][2 * t + 1] = f_from_bits(high_halves(a, b));
+            vi a = f_bits(y[p][2 * t]), b = f_bits(y[p][2 * t + 1]);
+            swap_pair(&a, &b);
+            y[p][2 * t] = f_from_bits(a), y[p][2 * t + 1] = f_from_bits(b);
         }
     }
 }
@@ -98,11 +106,11 @@ INLINE void smmla_microkernel(const pq_layout *f, const pq_tile *tile, int panel
     load_totals(y, tile, panels, tokens);
     swap_pairs(y, panels, tokens);
     for (size_t left = tile->columns / group; left; left--, w += int8_group_bytes(f)) {
-        prefetch_for_group(&ahead, f, panels);
+        prefetch_share(&ahead, group, panels);
         token_pair x[MAX_TILE_TOKENS / 2];
         EACH(t, tokens / 2)
             x[t] = load_token_pair(group, input_of(&inputs, 2 * t), input_of(&inputs, 2 * t + 1));
-        inputs.at += record_bytes(panel_activations(f));
+        inputs.at += record_bytes(panel_activations(f, SLICE));
         EACH(p, panels) {
             EACH(pair, PAIRS) {
                 const uint8_t *panel = w + p * stride;
@@ -123,6 +131,64 @@ INLINE void smmla_microkernel(const pq_layout *f, const pq_tile *tile, int panel
     store_totals(y, tile, panels, tokens);
 }
 
+// ---- Superblocks. Their scales are kept as superblock.h has them, one row to a lane.
+
+INLINE void unpack_superblocks_to_row_pairs(const pq_layout *f, const uint8_t *block, size_t columns,
+                                            uint8_t *out) {
+    for (size_t left = columns / MAX_BLOCK; left; left--, block += panel_block_bytes(f)) {
+        unpack_block_scales(f, block, (superblock_scales *)out);
+        unpack_sub_scales(f, block, (superblock_scales *)out);
+        out += superblock_codes_at(f);
+        ROLLED for (k_unroll at = first_k_unroll(f, 2 * SLICE); at.start < MAX_BLOCK; at.start += at.length) {
+            prefetch_k_unroll(f, block + PREFETCH_BYTES, at);
+            EACH(g, at.length / f->group)
+                store_row_pairs(f, block, at, g * f->group, out + g * f->group * LANES);
+            out += at.length * LANES;
+        }
+    }
+}
+
+// Two rows' sub-scales, twice over. A load that repeats them leaves the vector pipes to the products.
+INLINE vi load_pair_twice(const vi *v, int pair) { return (vi)vld1q_dup_u64((const uint64_t *)v + pair); }
+
+INLINE void smmla_superblock_microkernel(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
+    const uint8_t *block = tile->w;
+    const size_t stride = tile->w_stride;
+    prefetcher ahead = prefetcher_for(tile, f, f->group);
+    tile_inputs inputs;
+    tile_totals y;
+    load_inputs(&inputs, tile, tokens);
+    load_totals(y, tile, panels, tokens);
+    for (size_t left = tile->columns / MAX_BLOCK; left; left--, block += int8_superblock_bytes(f)) {
+        const superblock_scales *scales[MAX_TILE_PANELS];
+        block_sums totals;
+        clear_block_sums(totals, panels, tokens);
+        EACH(p, panels) scales[p] = (const superblock_scales *)(block + p * stride);
+        ROLLED for (int g = 0; g < groups_of(f); g++) {
+            prefetch_share(&ahead, f->group, panels);
+            token_pair x[MAX_TILE_TOKENS / 2];
+            EACH(t, tokens / 2)
+                x[t] = load_token_pair(f->group, input_of(&inputs, 2 * t), input_of(&inputs, 2 * t + 1));
+            inputs.at += record_bytes(panel_activations(f, MAX_BLOCK));
+            EACH(p, panels) {
+                const uint8_t *codes = block + p * stride + superblock_codes_at(f) + g * f->group * LANES;
+                EACH(pair, PAIRS) {
+                    int32x4_t exact[MAX_TILE_TOKENS / 2];
+                    multiply_pairs(f->group, codes + 2 * f->group * pair, x, tokens, exact);
+                    const vi subs = load_pair_twice(&scales[p]->subs[g], pair);
+                    EACH(t, tokens / 2)
+                        totals[p][2 * t + pair] = scaled_add(totals[p][2 * t + pair], exact[t], subs);
+                }
+            }
+        }
+        EACH(p, panels)
+            EACH(t, tokens / 2) swap_pair(&totals[p][2 * t], &totals[p][2 * t + 1]);
+        finish_block(f, scales, &inputs, totals, panels, tokens, y);
+    }
+    store_totals(y, tile, panels, tokens);
+}
+
+#define INT8_SUPERBLOCK_UNPACKER unpack_superblocks_to_row_pairs
 #define INT8_PANEL_UNPACKER unpack_to_row_pairs
 #define PEAK_ADD(s, w, x) vmmlaq_s32(s, (int8x16_t)(w), (int8x16_t)(x))
 #define PEAK_PRODUCTS 32

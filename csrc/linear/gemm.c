@@ -48,8 +48,8 @@ static void run_short_tile(const pq_microkernel *microkernel, pq_tile tile, size
 }
 
 static size_t x_offset_of(const pq_plan *plan, size_t column) {
-    if (!plan->input->quantize) return column * sizeof(float);
-    return column ? column / SLICE * slice_bytes(plan->input->format) : 0;
+    if (!plan->input.quantize) return column * sizeof(float);
+    return column ? column / SLICE * slice_bytes(plan->input.format) : 0;
 }
 
 static void multiply_block(const weight_block *b) {

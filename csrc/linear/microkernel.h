@@ -25,7 +25,13 @@ typedef struct {
 // ---- Activation formats, which do the job of ggml's vec_dot_type
 //
 // A token is quantized to int8 codes in -127..127, and stored as one record for each group of weights:
-//     | codes [digits][group] | sums [digits][group / run], 4 bytes each | float32 scale |
+//     | codes [group] | signs [group], if they are split off | sums, 4 bytes each | float32 scale |
+
+// The columns that share a scale by default. As in ggml, a superblock with integer sub-scales gets one, so
+// that its whole sum can be formed in integers.
+INLINE int activation_block(const pq_layout *f) {
+    return has_sub_scales(f) && f->size == MAX_BLOCK ? MAX_BLOCK : SLICE;
+}
 
 typedef enum {
     // What the integer sum over each run of columns starts from: minus the weights' zero point times the sum
@@ -33,26 +39,39 @@ typedef enum {
     SUMS_START,
     // For weights with an offset: the sum of the group's codes times the scale, as one float32.
     SUMS_SCALED,
+    // For weights with a min for each group: the sums of the codes, in bytes, so that they are multiplied by
+    // mins as codes are by weights. Each sum is 64 * high + low. Four groups make a word of low digits and
+    // one
+    // of high digits, and min_digits_at says in which records those are.
+    SUMS_IN_DIGITS,
 } pq_activation_sums;
 
 typedef struct {
-    int block;  // columns that share a scale
-    int group;  // columns in a record
-    int run;    // columns that a microkernel sums before it has to widen the sum
-    int digits; // 1, or 2 where each code is split as 16 * high + low, with the low digits first
+    int block; // columns that share a scale
+    int group; // columns in a record
+    int run;   // columns that a microkernel sums before it has to widen the sum
+    // Each code is stored as its size, and a sign byte of 0 or 0xff for the microkernel to xor with the
+    // weight. As w * x = ~w * |x| + |x| for a negative x, a group's one sum then holds the sizes of its
+    // negative codes.
+    bool splits_signs;
     pq_activation_sums sums;
     int zero_point;
     uint32_t start_bits;
     bool along_row; // no records: `lanes` slices at a time, as vectors (row_activations, in activations.h)
 } pq_activation_format;
 
-INLINE int sums_at(pq_activation_format a) { return a.digits * a.group; }
+INLINE int sums_at(pq_activation_format a) { return (1 + a.splits_signs) * a.group; }
 INLINE int scale_at(pq_activation_format a) {
-    return sums_at(a) + 4 * (a.sums == SUMS_START ? a.digits * (a.group / a.run) : 1);
+    return sums_at(a) + 4 * (a.sums == SUMS_START ? a.group / a.run : 1);
 }
 INLINE int record_bytes(pq_activation_format a) { return scale_at(a) + 4; }
 INLINE int slice_bytes(pq_activation_format a) {
     return a.along_row ? SLICE + 12 : SLICE / a.group * record_bytes(a);
+}
+
+// From the start of a block's records, for groups 4 * word to 4 * word + 3.
+INLINE int min_digits_at(pq_activation_format a, int word, int digit) {
+    return (word * a.group / 8 + digit) * slice_bytes(a) + sums_at(a);
 }
 
 // Quantizes one token. `out` starts a cache line, and has room for a multiple of `lanes` slices. A
@@ -99,6 +118,9 @@ typedef struct {
     const char *name; // of that function
 } pq_microkernel;
 
+// Unpacks one panel to int8 codes and wide scales, at the start of a cache line.
+typedef void pq_int8_unpacker(const uint8_t *panel, size_t columns, uint8_t *out);
+
 // A product of panels and tokens. Each list has the most tokens first, and ends with an empty entry.
 typedef struct {
     pq_activation_input input;
@@ -106,7 +128,7 @@ typedef struct {
     const pq_microkernel *packed_microkernels;
     // From `int8_panel_from` tokens on, each K-block of a panel is unpacked to int8 once, for these.
     const pq_microkernel *int8_panel_microkernels;
-    void (*unpack_to_int8)(const uint8_t *panel, size_t columns, uint8_t *out);
+    pq_int8_unpacker *unpack_to_int8;
     int int8_panel_from;
     int k_block;          // columns; a multiple of MAX_BLOCK
     int int8_panel_bytes; // for MAX_BLOCK columns

@@ -23,8 +23,8 @@ static bool goes_along_rows(const pq_plan *plan, size_t rows, size_t tokens, boo
 
 static void plan_activations(pq_plan *plan) {
     const size_t columns = plan->columns, slices = round_up(columns, plan->lanes * SLICE) / SLICE;
-    const bool is_int8 = plan->input->quantize;
-    const size_t per_slice = is_int8 ? slice_bytes(plan->input->format) : SLICE * (int)sizeof(float);
+    const bool is_int8 = plan->input.quantize;
+    const size_t per_slice = is_int8 ? slice_bytes(plan->input.format) : SLICE * (int)sizeof(float);
     // The quantizer takes `lanes` slices at a time. Where that would waste some, tokens go as one long row.
     plan->is_gapless = is_int8 && !plan->along_rows && columns % SLICE == 0 && columns < slices * SLICE;
     // Otherwise an odd number of cache lines keeps a tile's tokens out of each other's cache sets.
@@ -49,14 +49,17 @@ bool pq_plan_product(pq_plan *plan, int isa, const pq_matrix *w, size_t tokens, 
     plan->f = &pq_layouts[w->format];
     plan->common = &table->common;
     plan->kernels = &table->formats[w->format];
-    plan->gemm = keeps_float ? &plan->kernels->float_gemm : &plan->kernels->int8_gemm;
+    plan->gemm = keeps_float                     ? &plan->kernels->float_gemm
+                 : activations == PQ_INT8_PER_32 ? &plan->kernels->int8_per_32_gemm
+                                                 : &plan->kernels->int8_gemm;
     if (!plan->gemm->int8_panel_microkernels || !w->columns) return false;
     plan->lanes = table->lanes;
     plan->columns = w->columns;
     plan->row_bytes = row_bytes(plan->f, w->columns);
     plan->is_packed = w->packed_lanes;
     plan->along_rows = goes_along_rows(plan, w->rows, tokens, keeps_float);
-    plan->input = plan->along_rows && !keeps_float ? &plan->kernels->matvec.input : &plan->gemm->input;
+    plan->input = plan->along_rows && !keeps_float ? plan->kernels->matvec.input : plan->gemm->input;
+    plan->input.format.block = plan->gemm->input.format.block; // matvec takes either
     plan_activations(plan);
     plan_scratch(plan, tokens);
     return true;
@@ -90,7 +93,7 @@ void pq_linear_microkernels(int isa, const pq_matrix *w, size_t tokens, pq_activ
         return;
     }
     if (plan.along_rows) {
-        snprintf(names, size, "%s", plan.input->quantize ? plan.kernels->matvec.name : "dot_float");
+        snprintf(names, size, "%s", plan.input.quantize ? plan.kernels->matvec.name : "dot_float");
         return;
     }
     pq_task task = {.rows = w->rows, .token_count = tokens};

@@ -18,7 +18,7 @@ typedef struct {
     bool is_packed;  // the weights are panels already
     bool along_rows; // no panels are made: it goes along each row, as a dot does
 
-    const pq_activation_input *input;
+    pq_activation_input input;
     size_t x_stride; // bytes from one quantized token to the next
     bool is_gapless; // each token's records follow on from the last one's
 

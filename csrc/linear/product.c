@@ -11,7 +11,7 @@ enum {
 
 bool pq_allocate_product(pq_product *product, size_t inputs, size_t tokens, size_t tasks) {
     const pq_plan *plan = &product->plan;
-    const size_t overrun = plan->is_gapless ? plan->lanes * slice_bytes(plan->input->format) : 0;
+    const size_t overrun = plan->is_gapless ? plan->lanes * slice_bytes(plan->input.format) : 0;
     const size_t x_bytes = round_up(inputs * plan->x_stride + overrun, CACHE_LINE);
     const size_t all_scratch = product->threads * scratch_bytes(plan);
     product->memory =
@@ -38,9 +38,9 @@ static void quantize_piece(void *context, size_t first, size_t count, int worker
     for (size_t t = first; t < first + count; t += together) {
         const uint8_t *source = job->source + t * plan->columns * dtype_bytes(product->dtype);
         uint8_t *x = product->x + t * plan->x_stride;
-        if (plan->input->quantize)
-            plan->input->quantize(&plan->input->format, source, product->dtype, together * plan->columns,
-                                  product->static_scale, x);
+        if (plan->input.quantize)
+            plan->input.quantize(&plan->input.format, source, product->dtype, together * plan->columns,
+                                 product->static_scale, x);
         else
             plan->common->widen(source, product->dtype, plan->columns, (float *)x);
     }
@@ -63,7 +63,7 @@ static void multiply_along_rows(const pq_plan *plan, const pq_task *task, size_t
         const uint8_t *w = task->w + row * plan->row_bytes;
         const float *bias = task->bias ? task->bias + row : NULL;
         for (const pq_token *token = task->tokens; token < task->tokens + task->token_count; token++) {
-            if (plan->input->quantize) {
+            if (plan->input.quantize) {
                 plan->kernels->matvec.run(w, rows, plan->columns, end, token->x, bias, token->y + row);
                 continue;
             }

@@ -93,6 +93,7 @@ INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int ma
     return sums_add(s, w, i_set(x[word]), step, max_code);
 }
 
+#include "vector/portable/scaled_sums.h"
 #include "vector/portable/soft_float16.h"
 
 #define PACKED_TILES(X, f) X(packed, 1, 2, f) X(packed, 2, 1, f) X(packed, 1, 1, f)

@@ -69,8 +69,8 @@ double pq_reference_dot(int format, const uint8_t *a, int b_format, const uint8_
     return sum;
 }
 
-// Replaces a slice of activations with what its int8 codes stand for. A NaN or infinity spoils all of it.
-static void round_slice(float *x, int count, float static_scale) {
+// Replaces a block of activations with what its int8 codes stand for. A NaN or infinity spoils all of it.
+static void quantize_block(float *x, int count, float static_scale) {
     const float largest = fmaxf(fabsf(signed_absmax(count, x)), SMALLEST_ACTIVATION);
     const float multiplier = static_scale ? static_scale : 127 / largest;
     float scale = static_scale ? 1 / static_scale : largest / 127;
@@ -108,10 +108,11 @@ int pq_reference_linear(const pq_matrix *w, const void *x, pq_dtype dtype, size_
     float *floats = malloc(tokens * columns * sizeof(float) + 1);
     if (!floats) return 0;
     pq_reference_widen(x, dtype, tokens * columns, floats);
+    const size_t block = activations == PQ_INT8_PER_32 ? SLICE : activation_block(&pq_layouts[w->format]);
     for (size_t t = 0; t < tokens && activations != PQ_KEEP_FLOAT; t++)
-        for (size_t at = 0; at < columns; at += SLICE)
-            round_slice(floats + t * columns + at, (int)min_size(SLICE, columns - at),
-                        activations == PQ_INT8_STATIC ? static_scale : 0);
+        for (size_t at = 0; at < columns; at += block)
+            quantize_block(floats + t * columns + at, (int)min_size(block, columns - at),
+                           activations == PQ_INT8_STATIC ? static_scale : 0);
     linear_job job = {w, floats, bias, y, tokens};
     pq_parallel(multiply_rows, &job, w->rows, 1, threads);
     free(floats);

@@ -8,6 +8,9 @@
 #ifndef HAS_FLOAT_LOOK_UP
 #define HAS_FLOAT_LOOK_UP 0
 #endif
+#ifndef VECTOR_REGISTERS
+#define VECTOR_REGISTERS 32
+#endif
 #ifndef HAS_ROTATE
 #define HAS_ROTATE 0
 #endif
@@ -25,7 +28,8 @@ INLINE sums sums_resume(vi start) { return sums_start(start); }
 
 #define ALL_LANES ((1u << LANES) - 1)
 
-// The same value, but the compiler must hold it in a register, and cannot regroup a sum that it is part of.
+// The same value, but the compiler must hold it in a register. Compilers for x86 would load it again for each
+// use.
 INLINE vi in_register(vi v) {
 #if PQ_X86
     OPAQUE(v, "v");
@@ -83,6 +87,12 @@ INLINE vi codebook_table(const pq_layout *f, int zero_point) {
         words[i] = (int)word;
     }
     return i_of(words);
+}
+
+// What the int8 kernels add to each weight's value, and the largest code that results.
+INLINE int int8_zero_point(const pq_layout *f) { return is_wide(f) ? WIDE_ZERO_POINT : negative_range(f); }
+INLINE int max_code_of(const pq_layout *f) {
+    return is_wide(f) ? WIDE_CODES : negative_range(f) + positive_range(f);
 }
 
 // Stored codes, one to a byte, as their integer values plus `zero_point`.

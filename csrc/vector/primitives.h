@@ -71,9 +71,16 @@
 //   SIGNED_CODES                          1 if w is signed, down to -max_code; 0 if it is unsigned
 //   WIDE_ZERO_POINT                       what sums_add wants added to 8-bit values: 0 or 128
 //
-//   prefetch(p)                           of any address
+// ---- Sums of those sums, each times an 8-bit sub-scale. portable/scaled_sums.h suits any ISA.
+//   scaled_sums                           their type, which holds integers or floats
+//   scaled_zero()  scaled_total(total)    the second gives floats
+//   sub_scale_operand(v, byte, is_signed) that byte of each lane, in whatever form the next primitive wants
+//   scaled_add(total, s, sub_scale)       with 16-bit sums, s must not have needed widening
+//
+//   prefetch(p)                            of any address
 //
 // ---- Capabilities. Each is 0 unless the ISA defines it.
+//   VECTOR_REGISTERS                      how many there are; this one is 32 by default
 //   HAS_ROTATE                            i_right_each rotates, and takes negative counts
 //   HAS_FLOAT_LOOK_UP                     f_look_up(table, index) gives lane index % 16 of `table`
 //   FLOAT_SUM_START                       the bits of 1.5 * 2^23: a sum that starts there is a float as it stands
@@ -94,5 +101,5 @@ typedef struct {
     int int8_panel_from;     // the fewest tokens that repay unpacking weights to int8 once
     int int8_panel_from_amd; // the same on AMD's cores, for plain nibbles and bytes; 0 if it is no different
     int k_block;             // columns that are unpacked to int8 at a time; a multiple of MAX_BLOCK
-    bool unrolls_small_groups; // whether one or two tokens of q2_k and q6_k gain by 128 columns to a loop
+
 } pq_tuning;

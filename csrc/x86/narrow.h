@@ -1,6 +1,8 @@
 // What the 128- and 256-bit primitives share: both keep their 16-bit numbers in one xmm register.
 #pragma once
 
+#define VECTOR_REGISTERS 16
+
 INLINE __m128i load_128(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE __m128 load_four_doubles(const uint8_t *p) {
     return _mm256_cvtpd_ps(_mm256_loadu_pd((const double *)p));

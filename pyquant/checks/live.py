@@ -63,7 +63,8 @@ def _linear(call: Arguments, expected: Array, actual: Array) -> str | None:
     if ids is not None:  # a row of x for each expert that is used
         x = np.broadcast_to(x if x.ndim > ids.ndim else x[..., None, :], (*ids.shape, columns))
     x = x.reshape(-1, columns)
-    sizes = np.abs(x if floats else model.quantize_activations(x, call.get("activation_scale")))
+    per_32, static_scale = call.get("activations") == "int8_per_32", call.get("activation_scale")
+    sizes = np.abs(x if floats else model.quantize_activations(x, w._spec, per_32, static_scale))
     if ids is None:
         rows = w.size // columns
         total = _sum_of_linear_terms(sizes, wrap(w.data.reshape(rows, -1), w._spec, (rows, columns)), bias)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import Array, Bytes, Floats
+from ..core.registry import Format
 from . import grid_model
 
 # NumPy has no bfloat16, so here its bits are held as uint16.
@@ -159,10 +160,11 @@ def narrow(x: Array, float_type: str) -> Array:
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
-def quantize_activations(x: Floats, static_scale: float | None) -> Floats:
-    """What the int8 codes of rows of activations stand for."""
+def quantize_activations(x: Floats, spec: Format, per_32: bool, static_scale: float | None) -> Floats:
+    """What the int8 codes of rows of activations stand for, beside weights of this format."""
     tokens, columns = x.shape
-    groups = np.pad(x, ((0, 0), (0, -columns % 32))).reshape(tokens, -1, 32)
+    block = 256 if spec.has_sub_scales and spec.block_size == 256 and not per_32 else 32
+    groups = np.pad(x, ((0, 0), (0, -columns % block))).reshape(tokens, -1, block)
     largest = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(2.0**-119))
     if static_scale:
         multiplier = np.full_like(largest, static_scale)

@@ -109,7 +109,9 @@ class _Product:
     @cached_property
     def _activations(self) -> Floats:
         x = model.widen(self.x)
-        return x if self.mode == lib.PQ_KEEP_FLOAT else model.quantize_activations(x, self.static_scale)
+        if self.mode == lib.PQ_KEEP_FLOAT:
+            return x
+        return model.quantize_activations(x, self.spec, self.mode == lib.PQ_INT8_PER_32, self.static_scale)
 
     @cached_property
     def _bound(self) -> Bound:
@@ -139,6 +141,7 @@ class _Product:
 
         label = f"{tokens} {self.float_type} tokens by {rows} x {x.shape[1]}"
         label += (", packed" if pack else "") + ("" if self.bias is None else ", bias")
+        label += ", a scale per 32" if self.mode == lib.PQ_INT8_PER_32 else ""
         label += f", static scale {self.static_scale:g}" if self.static_scale else ""
         return Case(label, call, Bound(self._bound.allowed[:tokens, :rows]).judge, microkernels=microkernels)
 
@@ -198,6 +201,9 @@ def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     level[:2] = [[1], [-1]]
     extremes = np.tile(inputs.extreme_blocks(rng, spec, 3), (5, 1))
     yield from product(extremes, level).cases((35, 1), (35, 4))
+    if int8 and spec.has_sub_scales:  # only these have other kernels for a scale per 32
+        for whole in sized(35, 11, 2), product(extremes, level[:7]):
+            yield from replace(whole, mode=lib.PQ_INT8_PER_32).cases((35, 1), (35, 2), (32, 4))
     for most_tokens in (2, 8, 2 * _TOKENS):
         rows, tokens, blocks = rng.integers(1, (70, most_tokens + 1, 1024 // spec.block_size))
         x = inputs.activations(rng, tokens, blocks * spec.block_size)

@@ -35,7 +35,11 @@ _INT8_NS, _FLOAT_NS, _SCALAR_NS = 0.003, 0.015, 4
 # very short run of tokens sums in another order.
 _TOKENS_TOGETHER = 12
 
-_ACTIVATIONS = {"int8": lib.PQ_INT8_PER_BLOCK, "float32": lib.PQ_KEEP_FLOAT}
+_ACTIVATIONS = {
+    "int8": lib.PQ_INT8_PER_BLOCK,
+    "int8_per_32": lib.PQ_INT8_PER_32,
+    "float32": lib.PQ_KEEP_FLOAT,
+}
 
 # Looked up once, for small calls' sake.
 _DEFAULT = lib.PQ_INT8_PER_BLOCK, 0.0
@@ -45,7 +49,9 @@ _allocate, _linear, _NO_BIAS = np.empty, lib.pq_linear, ffi.NULL
 def _activation_mode(activations: str, activation_scale: float | None) -> tuple[int, float]:
     """The pq_activations and the static scale."""
     if not isinstance(activations, str) or activations not in _ACTIVATIONS:
-        raise ValueError(f"activations must be {' or '.join(map(repr, _ACTIVATIONS))}, not {activations!r}")
+        raise ValueError(
+            f"activations must be one of {', '.join(map(repr, _ACTIVATIONS))}, not {activations!r}"
+        )
     if activation_scale is None:
         return _ACTIVATIONS[activations], 0.0
     if activations != "int8":
@@ -121,8 +127,9 @@ def linear(
 ) -> Floats:
     """`x @ w.T + bias` in float32, for `x` of shape (..., k) and `w` of shape (n, k).
 
-    Activations are quantized to int8 with a scale for each 32, or as `round(x * activation_scale)` clipped
-    to 127. `activations="float32"` keeps them as they are.
+    Activations are quantized to int8 as in ggml: with a scale for each 256 where the weights have sub-scales,
+    and otherwise for each 32. `activations="int8_per_32"` has one for each 32 in every format, and "float32"
+    keeps them as they are. `activation_scale` makes them `round(x * activation_scale)`, clipped to 127.
 
     With `experts`, whole numbers of shape (..., used), `w` has shape (experts, n, k) and the result has
     shape (..., used, n). `x` may then have a row for each of those, as (..., used, k).

@@ -179,7 +179,7 @@ EXPERTS = quantize(np.ones((2, 4, 64)), "q4_0")
         (lambda: linear(W, W), TypeError, "already quantized"),
         (lambda: linear(X, EXPERTS), ValueError, "give experts="),
         (lambda: linear(X, W, X), ValueError, r"bias must have shape \(4,\)"),
-        (lambda: linear(X, W, activations="int4"), ValueError, "'int8' or 'float32'"),
+        (lambda: linear(X, W, activations="int4"), ValueError, "'int8', 'int8_per_32', 'float32'"),
         (lambda: linear(X, W, activation_scale=0), ValueError, "activation_scale"),
         (lambda: linear(X, W, activation_scale=np.nan), ValueError, "activation_scale"),
         (lambda: linear(X, W, activation_scale=1, activations="float32"), ValueError, "cannot go with"),

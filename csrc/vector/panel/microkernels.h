@@ -21,22 +21,36 @@ INLINE scaled_sum as_float(const pq_layout *f, vi total, vf scale, bool many_tok
     return (scaled_sum){f_fma(f_from_bits(total), scale, f_mul(scale, f_negate(start))), f_set(1)};
 }
 
-// Adds one group's products to y, and moves on to the tokens' next records.
-INLINE void add_group(const pq_layout *f, const group_codes *w, const scale_pointers *scales, tile_inputs *x,
-                      int panels, int tokens, tile_totals y) {
-    const pq_activation_format a = panel_activations(f);
-    vi totals[MAX_TILE_PANELS][MAX_TILE_TOKENS];
+// The exact sums of one group.
+INLINE void sum_group(const pq_layout *f, const group_codes *w, const tile_inputs *x, int panels, int tokens,
+                      vi totals[MAX_TILE_PANELS][MAX_TILE_TOKENS]) {
+    const pq_activation_format a = panel_activations(f, SLICE);
+#if HAS_16_BIT_SUMS
+    if (a.splits_signs) {
+        vi ones[MAX_TILE_PANELS];
+        EACH(p, panels) {
+            ones[p] = i_set(0x00010001);
+            EACH(t, tokens) totals[p][t] = load_start(a, x, t, 0);
+        }
+        multiply_split_group(f, w, x, ones, panels, tokens, totals);
+        return;
+    }
+#endif
     EACH(run, a.group / a.run) {
         tile_sums s;
         multiply_run(f, a, w, x, run, panels, tokens, s);
-        EACH(t, tokens) {
-            EACH(p, panels) {
-                vi total = sums_total(s[p][t][0]);
-                if (a.digits == 2) total = i_add(total, i_left(sums_total(s[p][t][1]), 4));
-                totals[p][t] = run ? i_add(totals[p][t], total) : total;
-            }
-        }
+        EACH(t, tokens)
+            EACH(p, panels)
+                totals[p][t] = run ? i_add(totals[p][t], sums_total(s[p][t])) : sums_total(s[p][t]);
     }
+}
+
+// Adds one group's products to y, and moves on to the tokens' next records.
+INLINE void add_group(const pq_layout *f, const group_codes *w, const scale_pointers *scales, tile_inputs *x,
+                      int panels, int tokens, tile_totals y) {
+    const pq_activation_format a = panel_activations(f, SLICE);
+    vi totals[MAX_TILE_PANELS][MAX_TILE_TOKENS];
+    sum_group(f, w, x, panels, tokens, totals);
     EACH(t, tokens) {
         const vf x_scale = f_set(read_f32(input_of(x, t) + scale_at(a)));
         const vf x_sum = f_set(read_f32(input_of(x, t) + sums_at(a)));
@@ -47,15 +61,6 @@ INLINE void add_group(const pq_layout *f, const group_codes *w, const scale_poin
         }
     }
     x->at += record_bytes(a);
-}
-
-INLINE k_unroll packed_k_unroll(const pq_layout *f, int panels, int tokens) {
-    // Over 128 columns, q2_k's and q6_k's shifts are constants.
-    const bool is_long =
-        tuning.unrolls_small_groups && tokens <= 2 && f->group < SLICE && f->codes.high.bits != 1;
-    k_unroll at = first_k_unroll(f, is_long ? 4 * SLICE : panels * tokens > 1 ? 2 * SLICE : SLICE);
-    at.loads_once = tokens <= 2 && f->codes.low.bits == 4 && f->codes.low.run == 16;
-    return at;
 }
 
 // For a few tokens: it unpacks codes in registers as it goes.
@@ -72,8 +77,8 @@ INLINE void packed_microkernel(const pq_layout *f, const pq_tile *tile, int pane
          left--, block += panel_block_bytes(f), ahead.at += ahead.step) {
         group_scales scales[MAX_TILE_PANELS];
         EACH(p, panels) panel_scales(f, block + p * stride, &scales[p]);
-        ROLLED for (k_unroll at = packed_k_unroll(f, panels, tokens); at.start < f->size;
-                    at.start += at.length) {
+        ROLLED for (k_unroll at = packed_k_unroll(f, tokens, panels * tokens > 1 ? 2 * SLICE : SLICE);
+                    at.start < f->size; at.start += at.length) {
             EACH(g, at.length / group) {
                 const int index = group_at(f, at, g * group);
                 group_codes w = {.is_packed = true, .at = at, .column = g * group};
@@ -81,11 +86,8 @@ INLINE void packed_microkernel(const pq_layout *f, const pq_tile *tile, int pane
                 EACH(p, panels) {
                     w.panels[p] = block + p * stride;
                     pointers[p] = (scale_pointers){&scales[p].scale[index], &scales[p].offset[index]};
-                    // Many tokens leave no registers for the last group's words, so load them again.
-                    if (g && tokens > 2 && has_sub_scales(f) && group == SLICE) OPAQUE(w.panels[p], "r");
-                    const k_unroll slice = {.start = at.start + w.column, .length = min_int(f->size, SLICE)};
-                    if (w.column % SLICE == 0) prefetch_k_unroll(f, ahead.at + p * ahead.stride, slice);
                 }
+                prefetch_for_slice(&ahead, f, at.start, w.column, panels);
                 add_group(f, &w, pointers, &x, panels, tokens, y);
             }
         }
@@ -103,7 +105,7 @@ INLINE void int8_panel_microkernel(const pq_layout *f, const pq_tile *tile, int 
     load_inputs(&x, tile, tokens);
     load_totals(y, tile, panels, tokens);
     for (size_t left = tile->columns / slice_group(f); left; left--, group += int8_group_bytes(f)) {
-        prefetch_for_group(&ahead, f, panels);
+        prefetch_share(&ahead, slice_group(f), panels);
         group_codes w = {.is_packed = false};
         scale_pointers pointers[MAX_TILE_PANELS];
         EACH(p, panels) {

@@ -48,8 +48,22 @@ INLINE prefetcher prefetcher_for(const pq_tile *tile, const pq_layout *f, int co
     return (prefetcher){tile->ahead, tile->ahead_stride, divide_up(tile->ahead_step, f->size / columns)};
 }
 
-// A tile on int8 panels is one of several that share the prefetching, so its share for one group is small.
-INLINE void prefetch_for_group(prefetcher *ahead, const pq_layout *f, int panels) {
-    EACH(p, panels) prefetch_bytes(ahead->at + p * ahead->stride, slice_group(f) * LANES / 4);
+// A tile on int8 panels is one of several that share the prefetching, so its share for `columns` is small.
+INLINE void prefetch_share(prefetcher *ahead, int columns, int panels) {
+    EACH(p, panels) prefetch_bytes(ahead->at + p * ahead->stride, columns * LANES / 4);
     ahead->at += ahead->step;
+}
+
+// A tile on packed panels prefetches a slice's share of the block as it starts each slice, at start + column.
+INLINE void prefetch_for_slice(const prefetcher *ahead, const pq_layout *f, int start, int column,
+                               int panels) {
+    const k_unroll slice = {.start = start + column, .length = min_int(f->size, SLICE)};
+    if (column % SLICE) return;
+    EACH(p, panels) prefetch_k_unroll(f, ahead->at + p * ahead->stride, slice);
+}
+
+INLINE k_unroll packed_k_unroll(const pq_layout *f, int tokens, int length) {
+    k_unroll at = first_k_unroll(f, length);
+    at.loads_once = tokens <= 2 && f->codes.low.bits == 4 && f->codes.low.run == 16;
+    return at;
 }

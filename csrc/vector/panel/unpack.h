@@ -20,11 +20,6 @@ INLINE vi panel_tail(const pq_layout *f, const uint8_t *block) {
 
 // ---- Codes
 
-// What the microkernels see added to each weight's value.
-INLINE int panel_zero_point(const pq_layout *f) {
-    return !is_wide(f) ? negative_range(f) : SIGNED_CODES ? 0 : 128;
-}
-
 // The columns that one pass of a loop over a block takes. The loop stays rolled, to keep the code small, so
 // `start` varies at run time and `length` is a constant.
 typedef struct {
@@ -72,12 +67,12 @@ INLINE vi add_panel_plane(const pq_layout *f, pq_plane plane, int up, const uint
     return i_or(codes, i_and(i_shift_right(i_right_by(word, shift), -up), b_set(mask << up)));
 }
 
-// Four columns' values plus panel_zero_point(f), one to a byte.
+// Four columns' values plus int8_zero_point(f), one to a byte.
 INLINE vi panel_codes(const pq_layout *f, const uint8_t *block, k_unroll at, int column) {
     vi codes = add_panel_plane(f, f->codes.low, 0, block, at, column, i_set(0));
     if (f->codes.high.bits)
         codes = add_panel_plane(f, f->codes.high, f->codes.low.bits, block, at, column, codes);
-    return with_zero_point(f, codes, panel_zero_point(f));
+    return with_zero_point(f, codes, int8_zero_point(f));
 }
 
 // ---- Scales

@@ -20,13 +20,14 @@ INLINE double dot_decoded(const pq_layout *f, const uint8_t *a, const uint8_t *b
 // a's format is f, and b's is g, which has no offset.
 INLINE double dot_int8(const pq_layout *f, const pq_layout *g, const uint8_t *a, const uint8_t *b,
                        size_t columns) {
-    const int zero_point = SIGNED_CODES ? 0 : row_zero_point(f),
+    const int zero_point = SIGNED_CODES ? 0 : int8_zero_point(f),
               max_code = is_wide(f) ? ANY_BYTES : max_code_of(f);
     const int groups = groups_in_slice(f), count = 2 / groups; // vectors to a group
-    const int largest = 4 * count * 128 *
-                        (is_wide(f)                                         ? 128
-                         : row_zero_point(f) > max_code - row_zero_point(f) ? row_zero_point(f)
-                                                                            : max_code - row_zero_point(f));
+    const int largest =
+        4 * count * 128 *
+        (is_wide(f)                                           ? 128
+         : int8_zero_point(f) > max_code - int8_zero_point(f) ? int8_zero_point(f)
+                                                              : max_code - int8_zero_point(f));
     const vi constant[2] = {b_set(has_offset(f) ? 1 : zero_point), b_set(has_offset(f) ? 1 : zero_point)};
     vf total[4] = {f_zero(), f_zero(), f_zero(), f_zero()};
     for (size_t at = 0; at < columns; at += STEP_COLUMNS, a += step_bytes(f), b += step_bytes(g)) {

@@ -15,7 +15,7 @@ INLINE vf add_slices(const pq_layout *f, const uint8_t *p, int slice, const row_
             EACH(part, groups) wx[part][j] = i_set(0);
             continue;
         }
-        row_codes(f, p, slice + j * LANES_128, row_zero_point(f), w);
+        row_codes(f, p, slice + j * LANES_128, int8_zero_point(f), w);
         const vi codes[2] = {x->codes[0][j], x->codes[1][j]};
         EACH(part, groups) wx[part][j] = products(w + part, codes + part, count, max_code_of(f));
     }
@@ -61,10 +61,10 @@ INLINE void matvec(const pq_layout *f, const uint8_t *w, size_t rows, size_t col
 
 INLINE pq_activation_format matvec_activations(const pq_layout *f) {
     return (pq_activation_format){.along_row = true,
-                                  .block = SLICE,
+
                                   .group = slice_group(f),
                                   .run = slice_group(f),
-                                  .digits = 1,
+
                                   .sums = has_offset(f) ? SUMS_SCALED : SUMS_START,
-                                  .zero_point = row_zero_point(f)};
+                                  .zero_point = int8_zero_point(f)};
 }

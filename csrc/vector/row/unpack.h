@@ -9,12 +9,6 @@
 
 enum { STEP = LANES < 8 ? 8 : LANES, STEP_COLUMNS = STEP * SLICE, MAX_STEP_BYTES = STEP * 34 };
 
-// What the int8 kernels add to each weight's value, and the largest code that results.
-INLINE int row_zero_point(const pq_layout *f) { return is_wide(f) ? WIDE_ZERO_POINT : negative_range(f); }
-INLINE int max_code_of(const pq_layout *f) {
-    return is_wide(f) ? WIDE_CODES : negative_range(f) + positive_range(f);
-}
-
 INLINE int step_bytes(const pq_layout *f) { return STEP_COLUMNS / f->size * f->bytes; }
 INLINE int block_start(const pq_layout *f, int column) { return column / f->size * f->bytes; }
 INLINE int window_128(const pq_layout *f, int byte) {
