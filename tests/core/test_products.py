@@ -20,12 +20,12 @@ def assert_product(actual, x, w, bias=0):
     assert (abs(actual - expected) <= 2e-6 * (abs(x) @ abs(w).T + abs(bias))).all()
 
 
-def exact_in_int8(rng, tokens, columns):
-    """Activations that rounding keeps as they are: each 32 are a power of two times codes up to 127."""
+def exact_in_int8(rng, tokens, columns, block):
+    """Activations that quantizing keeps as they are: each block is a power of two times codes up to 127."""
     codes = rng.integers(-127, 128, (tokens, columns))
-    codes[:, 3::32] = -127
-    scales = 2.0 ** rng.integers(-9, -4, (tokens, columns // 32 + 1))
-    return (codes * scales.repeat(32, axis=1)[:, :columns]).astype(np.float32)
+    codes[:, 3::block] = -127
+    scales = 2.0 ** rng.integers(-9, -4, (tokens, columns // block + 1))
+    return (codes * scales.repeat(block, axis=1)[:, :columns]).astype(np.float32)
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 5, 18])
@@ -79,12 +79,15 @@ def test_vec_dot_takes_a_matrix_of_one_row_and_an_empty_row(normal):
 def test_linear(isa, format, rows, blocks, tokens, normal, rng):
     columns = blocks * FORMATS[format].block_size
     w, bias = quantize(normal(rows, columns), format), normal(rows)
-    exact, floats = exact_in_int8(rng, tokens, columns), normal(tokens, columns)
+    block = 256 if FORMATS[format].has_sub_scales and FORMATS[format].block_size == 256 else 32
+    exact, floats = exact_in_int8(rng, tokens, columns, block), normal(tokens, columns)
+    finer = exact_in_int8(rng, tokens, columns, 32)
     for weights in (w, pack(w, isa=isa)):
         room = np.full((3, tokens, rows), np.nan, np.float32)
         linear(exact, weights, bias, out=room[1], isa=isa)
         assert_product(room[1], exact, w, bias)
         assert np.isnan(room[::2]).all()
+        assert_product(linear(finer, weights, activations="int8_per_32", isa=isa), finer, w)
         assert_product(linear(floats, weights, activations="float32", isa=isa), floats, w)
 
 
@@ -103,7 +106,7 @@ def test_a_static_scale_rounds_and_clips(isa, normal):
     assert_product(linear(x, w, activation_scale=64, isa=isa), rounded, w)
 
 
-@pytest.mark.parametrize("activations", ["int8", "float32"])
+@pytest.mark.parametrize("activations", ["int8", "int8_per_32", "float32"])
 def test_a_token_gives_the_same_bits_in_any_batch_once_packed(isa, format, activations, normal):
     x, w = normal(41, 256), quantize(normal(19, 256), format)
     options = {"activations": activations, "isa": isa}

@@ -44,8 +44,8 @@ static const pq_microkernel float_microkernels[] = {FLOAT_TILES(LIST_MICROKERNEL
 // free.
 INLINE int int8_panel_from(const pq_layout *f) {
     const bool is_light = !has_sub_scales(f) && f->codes.low.run > 1;
-    return is_light && tuning.int8_panel_from_amd && pq_cpu_is_amd() ? tuning.int8_panel_from_amd
-                                                                     : tuning.int8_panel_from;
+    return is_light && tuning.int8_panel_from_amd > 0 && pq_cpu_is_amd() ? tuning.int8_panel_from_amd
+                                                                         : tuning.int8_panel_from;
 }
 
 // A pq_gemm for int8 activations, with a scale for each `block` columns.
