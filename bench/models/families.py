@@ -101,24 +101,6 @@ def same_file(folder: Path, scratch: Path, is_tiny: bool) -> tuple[list[str], di
     return found, digests
 
 
-def reference(folder: Path, is_encoder: bool) -> Any:
-    """transformers' own reading of the checkpoint, which must use all of the language model's tensors."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager"}
-    if config is not (text := config.get_text_config()):
-        config, options["key_mapping"] = text, {r"^(model\.)?language_model\.(model\.)?": "model."}
-    if scheme := getattr(config, "quantization_config", None):
-        kinds = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
-        options["quantization_config"] = kinds[scheme["quant_method"]](dequantize=True)
-    kind = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
-    model, found = kind.from_pretrained(folder, config=config, output_loading_info=True, **options)
-    if odd := [
-        n for n in (*found["missing_keys"], *found["unexpected_keys"]) if not re.search("vis|pooler", n)
-    ]:
-        raise SystemExit(f"transformers does not agree on the tensors {odd}")
-    return model.float()
-
-
 def same_outputs(folder: Path, gguf: Path, is_tiny: bool) -> tuple[float, str]:
     """The relative error of llama.cpp's outputs, and a line about them."""
     is_encoder = pyquant.load(gguf).metadata["general.architecture"] == "bert"
@@ -126,7 +108,7 @@ def same_outputs(folder: Path, gguf: Path, is_tiny: bool) -> tuple[float, str]:
     if not is_tiny:
         tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT).input_ids[:128]
     with torch.no_grad():
-        wanted = reference(folder, is_encoder)(torch.tensor([tokens]))[0][0]
+        wanted = tiny.in_transformers(folder)(torch.tensor([tokens]))[0][0]
     wanted = wanted.mean(0, keepdim=True) if is_encoder else wanted
     found = torch.from_numpy(libllama.run(gguf, tokens, wanted.shape[1], is_encoder))
     error = float((found - wanted).norm() / (wanted - wanted.mean(1, keepdim=True)).norm())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..files.stored import Stored
-from .settings import MAX_NUMBER, checked, read_json
+from .settings import MAX_NUMBER, Count, checked, read_json
 
 FILES = ("generation_config.json", "modules.json", "*_Pooling/config.json", "adapter_config.json")
 
@@ -26,21 +26,28 @@ def _title(source: str) -> str:
     return re.sub(r"(?i)-|(?<=phi)(?=3)", " ", name)
 
 
-def general(folder: Path, name: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
+def general(name: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
     count = sum(tensor.layout.size for tensor in tensors.values())
     unit, letter = next((u, s) for u, s in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if count >= u)
     size = count / (unit or 1)
-    keys: dict[str, Any] = {
+    return {
         "general.type": "model",
         "general.name": _title(name),
         "general.size_label": f"{size:.{1 if size < 9.95 else 0}f}{letter}",
     }
-    path = folder / "generation_config.json"
-    for setting, value in read_json(path).items() if path.is_file() else ():
-        if setting in _SAMPLING and type(value) in (int, float) and abs(value) <= MAX_NUMBER:
-            keys[f"general.sampling.{_SAMPLING[setting]}"] = (
-                np.int32(value) if setting == "top_k" else float(value)
-            )
+
+
+def sampling(folder: Path, with_suppressed: bool) -> dict[str, Any]:
+    """The defaults for generating text."""
+    path, keys = folder / "generation_config.json", dict[str, Any]()
+    settings = read_json(path) if path.is_file() else {}
+    for setting, key in _SAMPLING.items():
+        if type(settings.get(setting)) in (int, float) and abs(settings[setting]) <= MAX_NUMBER:
+            keys[f"general.sampling.{key}"] = (np.int32 if key == "top_k" else float)(settings[setting])
+    if with_suppressed and (tokens := checked("suppress_tokens", settings.get("suppress_tokens"), list)):
+        keys["tokenizer.ggml.suppress_tokens"] = [
+            checked("each of suppress_tokens", t, Count) for t in tokens
+        ]
     return keys
 
 

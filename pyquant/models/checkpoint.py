@@ -15,22 +15,24 @@ from ..files.stored import Stored, in_memory
 from . import about, streams
 from .family import Family
 from .links import Link
-from .networks import check_shape, find_family, saying
-from .settings import read_json
+from .networks import check_shape, find_family, from_config, saying
+from .settings import checked, read_json
 from .tokenizers import to_metadata
 
 _HEAD = "lm_head.weight"
+# Those that may hold FP8 or MXFP4. What else they hold is refused when the tensors are seen.
+_SCHEMES = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4")
 # Matrices that llama.cpp wants in float32, as it does every vector.
 _FLOAT32 = re.compile(r"ffn_gate_inp|position_embd|token_types|ssm_conv1d|per_layer_model_proj|\.bias$")
 
 
-def _parameters(family: type[Family], embedding: str, model: Model) -> tuple[dict[str, Stored], list[str]]:
+def _parameters(family: Family, model: Model) -> tuple[dict[str, Stored], list[str]]:
     """The language model's tensors under the names of transformers' parameters, and the rest's names.
 
     Checkpoints differ in what they call the root, so it is found as whatever comes before the embedding.
     """
-    root = next((root for root in ("model.", "transformer.") if embedding.startswith(root)), "")
-    ending = embedding.removeprefix(root)
+    root = next((root for root in ("model.", "transformer.") if family.embedding.startswith(root)), "")
+    ending = family.embedding.removeprefix(root)
     found = [name.removesuffix(ending) for name in model if f".{name}".endswith(f".{ending}")]
     prefix = min(found, key=lambda name: (not re.search("language|text", name), len(name)), default=root)
     parameters, others = {}, []
@@ -62,6 +64,14 @@ class _Tensors:
 
     def __init__(self, parameters: Mapping[str, Stored]) -> None:
         self._parameters, self.used = parameters, set[str]()
+        self._transposer = streams.Transposer()
+
+    def wants(self, link: Link) -> bool:
+        """An idle tensor is carried only if it is there."""
+        first_expert = (
+            f"{link.parameter.rpartition('.')[0]}.0.{module}.weight" for module in link.per_expert
+        )
+        return not link.idle or any(name in self._parameters for name in (link.parameter, *first_expert))
 
     def _take(self, name: str, shape: tuple[int, ...], packed: bool = False) -> Stored:
         if name not in self._parameters:
@@ -92,7 +102,9 @@ class _Tensors:
             check_shape(f"{name}_blocks", tensor.layout.shape, whole)
         else:
             tensor = self._take(name, link.parameter_shape)
-            tensor = streams.transposed(tensor) if link.transposed else streams.reshaped(tensor, whole)
+            tensor = (
+                self._transposer.transposed(tensor) if link.transposed else streams.reshaped(tensor, whole)
+            )
         if (order := link.rows) is not None:
             tensor = streams.with_rows(tensor, order)
         return tensor if (order := link.columns) is None else streams.with_columns(tensor, order)
@@ -105,70 +117,76 @@ class _Tensors:
         return tensor
 
 
-def _network(
-    family: type[Family], settings: dict[str, Any], parameters: dict[str, Stored], pools: bool
-) -> Family:
+def _as_tensors_have_it(stated: Family, parameters: dict[str, Stored], pools: bool) -> Family:
     """The network, with an output layer of its own just if the checkpoint has one."""
-    stated = family(settings)
-    embedding = parameters.get(next(iter(stated.parameters)))
-    if family.always_tied and embedding and _HEAD in parameters and _are_equal(embedding, parameters[_HEAD]):
-        del parameters[_HEAD]
     is_tied = _HEAD not in parameters and (stated.tie_word_embeddings or pools)
-    if family.always_tied and _HEAD in parameters:
-        raise ValueError(f"its {_HEAD} is not its embedding, which llama.cpp would use instead")
-    network = family(settings | {"tie_word_embeddings": is_tied} | family.settings_from_names(parameters))
+    if stated.always_tied and _HEAD in parameters:
+        head, is_tied = parameters.pop(_HEAD), True
+        if not _are_equal(parameters.get(stated.embedding, head), head):
+            raise ValueError(f"its {_HEAD} is not its embedding, which llama.cpp would use instead")
+    settings = stated.given | {"tie_word_embeddings": is_tied} | stated.settings_from_names(parameters)
+    network = type(stated)(settings)
     network.check_carried()
     return network
 
 
-def _check_scheme(config: Mapping[str, Any], checkpoint: Model, tensors: Mapping[str, Stored]) -> None:
-    """A scheme that left no trace in the tensors may still change what the layers do."""
-    scheme = config.get("quantization_config")
-    types = {stored.layout.type.name for stored in (*checkpoint.stored.values(), *tensors.values())}
-    if scheme and not any(name == "mxfp4" or name.startswith("f8") for name in types):
-        method = reprlib.repr(scheme.get("quant_method") if isinstance(scheme, dict) else scheme)
-        raise ValueError(
-            f"its quantization_config is for {method}, and its tensors are neither FP8 nor MXFP4; start from "
-            "the 16-bit model, or remove that setting if this is one"
-        )
+def _check_folder(folder: Path, config: Mapping[str, Any]) -> None:
+    scheme = checked("quantization_config", config.get("quantization_config"), dict)
+    if scheme and scheme.get("quant_method") not in _SCHEMES:
+        method = reprlib.repr(scheme.get("quant_method"))
+        raise ValueError(f"it is already quantized with {method}; start from the 16-bit model")
+    if (folder / "adapter_config.json").exists():
+        raise ValueError("it has an adapter, which would be left out; merge the adapter first")
 
 
-def convert(checkpoint: Model, folder: Path, name: str, *, tokenizer: bool = True) -> Model:
+def _account_for(network: Family, unused: list[str], outside: list[str], is_multimodal: bool) -> list[str]:
+    """Notes on the tensors that are left out. Those `outside` are not under the language model's root."""
+    notes = []
+    if outside and is_multimodal:
+        parts = sorted({name.removeprefix("model.").partition(".")[0] for name in outside})
+        notes.append(f"only the language model was taken; left out: {some(parts, 'part')}")
+    else:
+        unused = outside + unused
+    if strays := [name for name in unused if not re.search(network.left_out, name)]:
+        raise ValueError(f"{some(strays)} would go unused, as {network.architecture} has no place for them")
+    return notes + ([f"no part of an embedding, and left out: {some(unused)}"] if unused else [])
+
+
+def _tokenizer(folder: Path, network: Family, notes: list[str]) -> dict[str, Any]:
+    settings = network.given | {"vocab_size": network.vocab_size}
+    return to_metadata(folder, settings, network.architecture, notes.append)
+
+
+def check_without_weights(folder: Path, name: str, tokenizer: bool) -> None:
+    """Refuses what `convert` would refuse for its other files, so that no download is wasted."""
+    if (folder / "config.json").exists():
+        config = read_json(folder / "config.json")
+        with saying(f"cannot convert {name}"):
+            network = from_config(config)
+            _check_folder(folder, config)
+            about.pooling(folder)
+        if tokenizer:
+            _tokenizer(folder, network, [])
+
+
+def convert(checkpoint: Model, folder: Path, name: str, tokenizer: bool) -> Model:
     config = read_json(folder / "config.json")
     floats = with_scales_applied(checkpoint)
     with saying(f"cannot convert {name}"):
         family, settings = find_family(config)
-        if (folder / "adapter_config.json").exists():
-            raise ValueError("it has an adapter, which would be left out; merge the adapter first")
-        pooling = about.pooling(folder)
-        parameters, others = _parameters(family, next(iter(family(settings).parameters)), floats)
-        network, source = _network(family, settings, parameters, bool(pooling)), _Tensors(parameters)
-        owners = {name.rpartition(".experts.")[0] for name in parameters} - {""}
-        tensors = {name: in_memory(name, values) for name, values in network.constants().items()}
-        for link in network.links.values():
-            if (
-                not link.idle
-                or link.parameter in parameters
-                or link.parameter.rpartition(".experts.")[0] in owners
-            ):
-                tensors[link.tensor] = source.make(link)
-        _check_scheme(config, checkpoint, tensors)
-
-        notes = [*floats.notes, *network.notes]
-        if others and config["model_type"] != family.model_type:
-            parts = sorted({name.removeprefix("model.").partition(".")[0] for name in others})
-            notes.append(f"only the language model was taken; left out: {some(parts, 'part')}")
-            others = []
-        others += sorted(parameters.keys() - source.used)
-        if unused := [name for name in others if not re.search(family.left_out, name)]:
-            raise ValueError(
-                f"{some(unused)} would go unused, as {family.architecture} has no place for them"
-            )
-        notes += [f"no part of an embedding, and left out: {some(others)}"] if others else []
-
-        metadata = network.metadata | about.general(folder, name, tensors)
+        _check_folder(folder, config)
+        pooling, stated = about.pooling(folder), family(settings)
+        parameters, outside = _parameters(stated, floats)
+        network, source = _as_tensors_have_it(stated, parameters, bool(pooling)), _Tensors(parameters)
+        tensors = {link.tensor: source.make(link) for link in network.links.values() if source.wants(link)}
+        tensors |= {tensor: in_memory(tensor, values) for tensor, values in network.constants().items()}
+        unused, is_multimodal = (
+            sorted(parameters.keys() - source.used),
+            config["model_type"] != family.model_type,
+        )
+        notes = [*floats.notes, *network.notes, *_account_for(network, unused, outside, is_multimodal)]
+        metadata = network.metadata | about.general(name, tensors)
+        metadata |= about.sampling(folder, family.suppresses_tokens)
         metadata |= {f"{family.architecture}.pooling_type": pooling} if pooling else {}
-    if tokenizer:
-        settings["vocab_size"] = network.vocab_size
-        metadata |= to_metadata(folder, settings, family.architecture, notes.append)
+    metadata |= _tokenizer(folder, network, notes) if tokenizer else {}
     return Model(checkpoint.path, tensors, metadata, files=checkpoint.files, container="gguf", notes=notes)

@@ -50,6 +50,10 @@ class Decoder(Family):
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         self.check_heads(self.num_key_value_heads, self.head_dim)
         self.rope_parameters = self.parse_rope()
+        if "expert_count" in self.keys:
+            count, used = (getattr(self, self.keys[key]) for key in ("expert_count", "expert_used_count"))
+            if not min(count, 1) <= used <= count:
+                raise ValueError(f"{self.keys['expert_used_count']} must be from 1 to the {count} experts")
 
     def check_heads(self, key_heads: int, head_dim: int) -> None:
         if self.num_attention_heads % key_heads:
@@ -184,8 +188,6 @@ class Decoder(Family):
     def experts(self, at: Scope, count: int, size: int, router: str = "gate", fused: bool = False) -> None:
         """transformers holds each expert's gate above its up projection, in one parameter for all."""
         width, halves = self.hidden_size, {"gate": slice(size), "up": slice(size, None)}
-        if not 0 < getattr(self, self.keys["expert_used_count"]) <= count:
-            raise ValueError(f"{self.keys['expert_used_count']} must be from 1 to the {count} experts")
         at.layer("ffn_gate_inp", router, count, width)
         at = at.within("ffn_", "experts.")
         if fused if self.fuses_experts is None else self.fuses_experts:

@@ -1,7 +1,8 @@
 """What every family's description has, and the checks that follow from it in both directions."""
 
+import math
 from collections.abc import Collection, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, get_origin, get_type_hints
 
 from ..core.arrays import Floats
@@ -25,9 +26,9 @@ class Header(NamedTuple):
         return checked(key, self.keys.pop(key, default), hint)
 
     def rows(self, tensor: str) -> int:
-        if len(self.shapes.get(tensor, ())) != 2:
-            raise ValueError(f"it has no matrix {tensor}")
-        return self.shapes[tensor][0]
+        if tensor not in self.shapes:
+            raise ValueError(f"it lacks the tensor {tensor}")
+        return math.prod(self.shapes[tensor][:-1])
 
 
 class Family:
@@ -46,15 +47,19 @@ class Family:
     ignored: ClassVar[str] = r"\.rotary_emb\.inv_freq$"  # tensors that follow from the settings
     left_out: ClassVar[str] = r"(?!)"  # heads that llama.cpp does not run
     always_tied: ClassVar[bool] = False
+    suppresses_tokens: ClassVar[bool] = False  # as generation_config.json lists them
 
     vocab_size: int
     tie_word_embeddings: bool = False
 
     def __init__(self, config: Mapping[str, Any], fuses_experts: bool | None = None) -> None:
         self.fuses_experts = fuses_experts  # whether a GGUF holds gates and up projections as one tensor
-        self.given = {self.aliases.get(name, name): value for name, value in config.items()}
+        spelt_otherwise = {name: config[alias] for alias, name in self.aliases.items() if config.get(alias)}
+        self.given = {**config, **spelt_otherwise}
         self.notes: list[str] = []
-        for name, hint in _settings(type(self)).items():
+        hints = get_type_hints(type(self), include_extras=True)
+        self._hints = {name: hint for name, hint in hints.items() if ClassVar not in (hint, get_origin(hint))}
+        for name, hint in self._hints.items():
             if name not in self.given and not hasattr(self, name):
                 raise ValueError(f"{name} is missing")
             setattr(self, name, checked(name, self.given.get(name, getattr(self, name, None)), hint))
@@ -76,7 +81,7 @@ class Family:
         """Fills in the settings that follow from others."""
 
     def describe(self, model: Scope) -> None:
-        """Links every tensor to its parameter, beginning with the token embedding."""
+        """Links every tensor to its parameter."""
         raise NotImplementedError
 
     def write(self) -> dict[str, Any]:
@@ -108,8 +113,7 @@ class Family:
     @property
     def config(self) -> dict[str, Any]:
         """For transformers' `AutoConfig.for_model(**config)`."""
-        hints = _settings(type(self))
-        settings = {name: for_transformers(getattr(self, name), hint) for name, hint in hints.items()}
+        settings = {name: for_transformers(getattr(self, name), hint) for name, hint in self._hints.items()}
         # The default pad token may lie outside the vocabulary, and matters only in training.
         return {"model_type": self.model_type, "pad_token_id": None, **settings}
 
@@ -127,6 +131,11 @@ class Family:
         self.describe(model := Scope([]))
         return {link.tensor: link for link in model.links}
 
+    @property
+    def embedding(self) -> str:
+        """The name of the token embedding's parameter."""
+        return self.links["token_embd.weight"].parameter
+
     @cached_property
     def parameters(self) -> dict[str, list[Link]]:
         """By the parameter's name, for the parameters of transformers' model."""
@@ -141,13 +150,7 @@ class Family:
         keys = {key: value for key, value in self.write().items() if value is not None}
         shapes = {name: link.shape for name, link in self.links.items()}
         back = type(self)(self.read(Header(keys, shapes, self.constants())))
-        for name in _settings(type(self)):
+        for name in self._hints:
             # RoPE comes back in another form, so rope.py refuses what it cannot carry.
             if name != "rope_parameters" and not same(getattr(self, name), getattr(back, name)):
                 refuse(name, self.config[name], back.config[name])
-
-
-@cache
-def _settings(family: type) -> dict[str, Any]:
-    hints = get_type_hints(family, include_extras=True)
-    return {name: hint for name, hint in hints.items() if ClassVar not in (hint, get_origin(hint))}

@@ -29,13 +29,13 @@ def is_hub_name(source: PathLike) -> bool:
 
 def _fetch(name: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
         """Drawn only on a terminal, and only for a download that takes a while."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": None, "delay": 0.5})
+            super().__init__(*args, **options | {"disable": None, "delay": 0.5})  # type: ignore[no-untyped-call]
 
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=Bar))
@@ -60,10 +60,10 @@ def locate(source: PathLike, check: Callable[[Path], object] | None = None) -> P
         return Path(source)
     name = os.fspath(source)
     folder = _fetch(name, ["config.json", _INDEX, *about.FILES, *tokenizers.FILES])
-    if check:
-        check(folder)
     weights = set(read_index(folder / _INDEX).values()) if (folder / _INDEX).exists() else {folder / _WHOLE}
     if missing := [glob.escape(path.relative_to(folder).as_posix()) for path in weights if not path.exists()]:
+        if check:
+            check(folder)
         _fetch(name, missing, revision=folder.name)  # the same commit as the first files
     if not any(path.exists() for path in weights):
         raise ValueError(f"{name} has no {_WHOLE} on the hub; download its weights, and name the file")

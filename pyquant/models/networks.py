@@ -96,6 +96,8 @@ def _read_network(families: list[type[Family]], model: Model) -> Family:
 
     # What reading left must be what the settings imply.
     implied = network.write()
+    usual = {"attention.head_count_kv": implied["attention.head_count"], "attention.causal": True}
+    implied = {**usual, "rope.freq_base_swa": implied.get("rope.freq_base"), **implied}
     for key, value in keys.items():
         if key not in _NO_EFFECT and not same(value, implied.get(key)):
             raise ValueError(f"its {prefix}{key} of {reprlib.repr(value)} would go unused")

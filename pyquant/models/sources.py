@@ -8,10 +8,8 @@ from pathlib import Path
 from .. import files
 from ..files import Model
 from ..files.disk import PathLike
-from .checkpoint import convert
+from .checkpoint import check_without_weights, convert
 from .hub import is_hub_name, locate
-from .networks import from_config, saying
-from .settings import read_json
 
 # The files that a config.json beside them describes.
 _WEIGHTS = re.compile(r"model([-.].*)?\.safetensors|model\.safetensors\.index.*\.json", re.DOTALL)
@@ -23,12 +21,6 @@ def _folder_with_config(model: Model) -> Path | None:
         folder == model.path or _WEIGHTS.fullmatch(model.path.name)
     )
     return folder if is_described and os.path.lexists(folder / "config.json") else None
-
-
-def _check_config(name: str, folder: Path) -> None:
-    if (folder / "config.json").exists():
-        with saying(f"cannot convert {name}"):
-            from_config(read_json(folder / "config.json"))
 
 
 def _converted(model: Model, source: PathLike, tokenizer: bool) -> Model:
@@ -45,7 +37,11 @@ def load(source: PathLike, *, keep_names: bool = False, tokenizer: bool = True) 
     if keep_names:
         return files.load(locate(source))
     return _converted(
-        files.load(locate(source, partial(_check_config, os.fspath(source)))), source, tokenizer
+        files.load(
+            locate(source, partial(check_without_weights, name=os.fspath(source), tokenizer=tokenizer))
+        ),
+        source,
+        tokenizer,
     )
 
 

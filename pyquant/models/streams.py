@@ -55,30 +55,32 @@ def stacked(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
     return Streamed(_layout(kind, shape), read)
 
 
-_reading_whole = threading.Lock()
+class Transposer:
+    """Any row of a transpose needs the whole matrix, so the last two matrices that were read are kept."""
 
+    def __init__(self) -> None:
+        # Two, since some threads may be at the end of one and others at the start of the next.
+        self._matrix, self._reading = lru_cache(maxsize=2)(self._read_matrix), threading.Lock()
 
-@lru_cache(maxsize=2)  # two, since threads may be at the end of one and the start of the next
-def _whole_matrix(source: Stored, index: int) -> Array:
-    rows = source.layout.shape[-2]
-    return _items(source)(index * rows, rows)
+    @staticmethod
+    def _read_matrix(source: Stored, index: int) -> Array:
+        rows = source.layout.shape[-2]
+        return _items(source)(index * rows, rows)
 
+    def transposed(self, source: Stored) -> Stored:
+        *outer, rows, columns = source.layout.shape
 
-def transposed(source: Stored) -> Stored:
-    """Any row needs the whole of its matrix, but of no other expert's."""
-    *outer, rows, columns = source.layout.shape
+        def read_rows(first: int, count: int) -> Array:
+            out, done = np.empty((count, rows), f"u{source.layout.type.block_bytes}"), 0
+            for index, low, high in _spans(first, count, columns):
+                with self._reading:
+                    matrix = self._matrix(source, index)
+                for top in range(0, rows, 64):  # in strips that stay in the cache
+                    out[done : done + high - low, top : top + 64] = matrix[top : top + 64, low:high].T
+                done += high - low
+            return out
 
-    def read_rows(first: int, count: int) -> Array:
-        out, done = np.empty((count, rows), f"u{source.layout.type.block_bytes}"), 0
-        for index, low, high in _spans(first, count, columns):
-            with _reading_whole:
-                matrix = _whole_matrix(source, index)
-            for top in range(0, rows, 64):  # in strips that stay in the cache
-                out[done : done + high - low, top : top + 64] = matrix[top : top + 64, low:high].T
-            done += high - low
-        return out
-
-    return from_rows(_layout(source.layout.type, (*outer, columns, rows)), read_rows)
+        return from_rows(_layout(source.layout.type, (*outer, columns, rows)), read_rows)
 
 
 def with_rows(source: Stored, rows: Indices) -> Stored:
@@ -93,7 +95,7 @@ def with_rows(source: Stored, rows: Indices) -> Stored:
         runs = np.split(ascending, np.flatnonzero(np.diff(ascending) > 2) + 1)
         held = np.concatenate([np.arange(run[0], run[-1] + 1) for run in runs])
         data = _joined([read(int(run[0]), int(run[-1] + 1 - run[0])) for run in runs])
-        return data.take(np.searchsorted(held, wanted), axis=0)
+        return np.take(data, np.searchsorted(held, wanted), axis=0)
 
     return from_rows(_layout(source.layout.type, (*outer, len(rows), columns)), read_rows)
 

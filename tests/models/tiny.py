@@ -80,6 +80,12 @@ CASES = {
         extras=(("model.layers.0.self_attn.rotary_emb.inv_freq", (32,)),),
     ),
     "mistral": Case(_config("MistralForCausalLM", "mistral", head_dim=128), "sentencepiece"),
+    "llava": Case(
+        _multimodal("LlavaForConditionalGeneration", "llava", _LLAMA),
+        "sentencepiece",
+        renames=((r"^", "language_model."),),
+        extras=(("vision_tower.vision_model.post_layernorm.weight", (32,)),),
+    ),
     "mixtral": Case(
         _config("MixtralForCausalLM", "mixtral", intermediate_size=256, num_local_experts=8),
         "sentencepiece",
@@ -135,6 +141,15 @@ CASES = {
         | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96},
         "gemma4",
+    ),
+    "gemma4-unified": Case(
+        _multimodal(
+            "Gemma4UnifiedForConditionalGeneration",
+            "gemma4_unified",
+            _GEMMA4 | {"model_type": "gemma4_unified_text", "moe_intermediate_size": None},
+        ),
+        "gemma4",
+        renames=_UNDER_LANGUAGE_MODEL,
     ),
     "phi3": Case(_config("Phi3ForCausalLM", "phi3"), "sentencepiece"),
     "phi3-longrope": Case(
@@ -288,6 +303,25 @@ def write_checkpoint(folder, case):
     _write_json(folder / "config.json", case.config)
     _write_tokenizer(folder, case.tokenizer)
     return folder
+
+
+def in_transformers(folder):
+    """transformers' own reading of a checkpoint, which must use all of the language model's tensors."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    options = {"dtype": "float32", "attn_implementation": "eager"}
+    if config is not (text := config.get_text_config()):
+        names = {r"^language_model\.lm_head": "lm_head", r"^(model\.)?language_model\.(model\.)?": "model."}
+        config, options["key_mapping"] = text, names
+    if scheme := getattr(config, "quantization_config", None):
+        kinds = {"mxfp4": transformers.Mxfp4Config, "fp8": transformers.FineGrainedFP8Config}
+        options["quantization_config"] = kinds[scheme["quant_method"]](dequantize=True)
+    kind = transformers.AutoModel if config.model_type == "bert" else transformers.AutoModelForCausalLM
+    model, found = kind.from_pretrained(folder, config=config, output_loading_info=True, **options)
+    odd = [*found["missing_keys"], *found["unexpected_keys"]]
+    assert all(re.search(r"vis|pooler|attn\.bias$", name) for name in odd), odd
+    return model.float()
 
 
 # Made by exp or pow, whose last bit differs between libraries.

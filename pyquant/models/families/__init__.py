@@ -3,7 +3,7 @@
 from ..family import Family
 from .bert import Bert
 from .gemma import Gemma2, Gemma3
-from .gemma4 import Gemma4
+from .gemma4 import Gemma4, Gemma4Unified
 from .gpt2 import GPT2
 from .gpt_oss import GptOss
 from .llama import Llama, Mistral, Mixtral
@@ -14,7 +14,7 @@ from .qwen35 import Qwen35, Qwen35Moe
 FAMILIES: list[type[Family]] = [
     *(Llama, Mistral, Mixtral),
     *(Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe),
-    *(Gemma2, Gemma3, Gemma4),
+    *(Gemma2, Gemma3, Gemma4, Gemma4Unified),
     *(Phi3, GptOss, GPT2, Bert),
 ]
 
@@ -22,6 +22,7 @@ FAMILIES: list[type[Family]] = [
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "mistral3": "mistral",

@@ -46,7 +46,8 @@ class Bert(Family):
 
     @classmethod
     def read(cls, header: Header) -> dict[str, Any]:
-        return super().read(header) | {"type_vocab_size": header.rows("token_types.weight")}
+        settings = {"is_decoder": header.take("attention.causal", bool, True)}
+        return super().read(header) | settings | {"type_vocab_size": header.rows("token_types.weight")}
 
     def describe(self, model: Scope) -> None:
         width, at = self.hidden_size, model.within("", "embeddings.")

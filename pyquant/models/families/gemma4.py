@@ -114,6 +114,8 @@ class Gemma4(TwoRopes):
             raise ValueError(
                 f"{rope.FACTORS} must leave the first frequencies as they are, and stop the rest"
             )
+        if settings["rope_parameters"][FULL]["partial_rotary_factor"] != 1:
+            raise ValueError("rope.dimension_count must be the size of a head")
         settings["rope_parameters"][FULL] |= {
             "rope_type": "proportional",
             "partial_rotary_factor": turning / factors.size,
@@ -166,3 +168,11 @@ class Gemma4(TwoRopes):
             self.norm(block, "pre_ffw_norm_2", "pre_feedforward_layernorm_2")
             self.norm(block, "post_ffw_norm_1", "post_feedforward_layernorm_1")
             self.norm(block, "post_ffw_norm_2", "post_feedforward_layernorm_2")
+
+
+class Gemma4Unified(Gemma4):
+    """Its language model is a dense Gemma 4, as which its GGUF reads back."""
+
+    model_type, suppresses_tokens = "gemma4_unified_text", True
+
+    max_position_embeddings, sliding_window, hidden_size_per_layer_input = 262144, 1024, 0

@@ -24,6 +24,7 @@ class GPT2(Family):
         "add_cross_attention": False,
         "is_causal": True,
     }
+    aliases: ClassVar = {"num_attention_heads": "n_head"}
     ignored = r"\.attn\.(masked_)?bias$"  # the causal mask
 
     vocab_size, tie_word_embeddings = 50257, True

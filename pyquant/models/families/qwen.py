@@ -15,7 +15,8 @@ EXPERT_KEYS = {
 
 
 class _Qwen(Decoder):
-    max_position_embeddings, num_key_value_heads = 32768, 32
+    vocab_size, hidden_size, intermediate_size, num_hidden_layers = 151936, 4096, 22016, 32
+    num_attention_heads, num_key_value_heads, max_position_embeddings = 32, 32, 32768
 
     def complete(self) -> None:
         super().complete()
@@ -57,7 +58,7 @@ class Qwen3Moe(Qwen3):
     aliases: ClassVar = {"num_local_experts": "num_experts"}
     names_head_dim = False
 
-    intermediate_size, num_key_value_heads, head_dim = 6144, 4, 0
+    hidden_size, intermediate_size, num_hidden_layers, num_key_value_heads, head_dim = 2048, 6144, 24, 4, 0
     num_experts: int = 128
     num_experts_per_tok: int = 8
     moe_intermediate_size: int = 768

@@ -37,7 +37,8 @@ class Qwen35(Decoder):
     norms: ClassVar = {"attn_norm": "input_layernorm", "post_attention_norm": "post_attention_layernorm"}
     norm_values, has_head_norms, has_partial_rope = PLUS_ONE, True, True
 
-    max_position_embeddings, num_key_value_heads, head_dim = 32768, 4, 256
+    vocab_size, hidden_size, intermediate_size, num_hidden_layers = 248320, 4096, 12288, 32
+    num_attention_heads, num_key_value_heads, head_dim, max_position_embeddings = 16, 4, 256, 32768
     linear_conv_kernel_dim: int = 4
     linear_key_head_dim: int = 128
     linear_value_head_dim: int = 128
@@ -138,7 +139,7 @@ class Qwen35Moe(Qwen35):
         "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     }
 
-    num_key_value_heads = 2
+    hidden_size, num_hidden_layers, num_key_value_heads = 2048, 40, 2
     intermediate_size: Count = 0  # no layer is dense
     num_experts: int = 256
     num_experts_per_tok: int = 8
