@@ -13,7 +13,7 @@ import torch
 from ..files import Model, load
 from ..files.disk import PathLike
 from .saving import load_checkpoint
-from .sources import describe
+from .sources import describe, with_exact_attention
 from .tokenizing import checkpoint_tokenizer, gguf_tokenizer
 
 
@@ -53,7 +53,7 @@ def load_model(source: PathLike | Model, dtype: torch.dtype | None = None, *, de
     file = open_gguf(source)
     with _loading(source):
         if file is None:
-            return load_checkpoint(source, dtype)
+            return with_exact_attention(load_checkpoint(source, dtype))
         return describe(file).model(dtype or torch.float32, decode)
 
 

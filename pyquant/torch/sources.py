@@ -20,6 +20,13 @@ from .saving import build_model
 from .tokenizing import gguf_tokenizer
 
 
+def with_exact_attention(model: Any) -> Any:
+    """Transformers' default attention leaves out Gemma 2's cap on the scores."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")
+    return model
+
+
 class Source:
     """`links` goes by the name of the GGUF's tensor, and `parameters` by the name in transformers."""
 
@@ -38,7 +45,8 @@ class Source:
         import accelerate  # type: ignore[import-untyped]
 
         with accelerate.init_empty_weights(include_buffers=False):
-            return transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
+            model = transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype)  # type: ignore[no-untyped-call]
+        return with_exact_attention(model.eval())
 
     def floats(self, parameter: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """As transformers lays it out. A tied output layer gives the embedding."""
@@ -71,7 +79,7 @@ class Source:
                 layer = model.get_submodule(name.removesuffix(".weight"))
                 layer.__class__, layer.columns = ReorderedLinear, torch.from_numpy(columns)
         model.is_from_gguf = True
-        return model
+        return with_exact_attention(model)
 
 
 class _QuantizedParameters(Mapping[str, QTensor]):

@@ -1,0 +1,1 @@
+"""`perplexity` and `calibrate` beside llama.cpp's tools."""
