@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .._native import ffi
 from ..core.methods import find_rule
 from ..core.registry import FORMATS
 from ..version import __version__
@@ -18,6 +19,7 @@ from .verifier import verify
 ROUNDS = 9
 _SAMPLES = 4  # in each round, of which the best counts
 
+_IMPORTANCE = ffi.new("float[]", [1.0] * max(size.columns for size in SIZES.values()))
 _FLOAT_BLOCK = 32  # values that count as a block where there is no format
 _MULTIPLIES = {"dot_q8_0": "int8", "dot_float": "float32", "linear": "int8", "linear_float": "float32"}
 
@@ -62,7 +64,10 @@ class Timings(NamedTuple):
 
 def _variants(kernel: Kernel, size: str, method: str | None) -> Iterator[Variant]:
     if kernel.operation == "quantize":
-        rule = find_rule(kernel.format, method, False, None, None)
+        weighed = FORMATS[kernel.format].needs_importance
+        rule = find_rule(kernel.format, method, weighed, None, None)
+        if weighed:
+            rule.c.importance = _IMPORTANCE
         yield Variant(rule.method, rule)
     elif kernel.operation in ("linear", "linear_float"):
         yield Variant("plain")

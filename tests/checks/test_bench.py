@@ -31,6 +31,15 @@ def test_every_operation_is_timed_and_the_figures_agree(best, capsys, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_format_that_needs_importance_is_timed(best, capsys):
+    assert (
+        main(["bench", "--json", "--format", "iq2_xxs", "--op", "quantize", "--size", "l1", "--isa", best])
+        == 0
+    )
+    (timing,) = json.loads(capsys.readouterr().out)["timings"]
+    assert timing["variant"] == "ggml"
+
+
 def test_a_kernel_that_fails_verification_is_not_timed(best, sabotage, capsys):
     sabotage(best, "pq_dot_float", lambda result, a, b: result + 1)
     report = bench(capsys, "--op", "dot_float", status=1)

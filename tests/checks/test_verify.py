@@ -38,7 +38,7 @@ def test_every_kernel_passes():
     assert {r.status for r in report.results if r.isa == "scalar"} == {"passed"}
 
 
-@pytest.mark.parametrize("name", [n for n in FORMATS if n.upper() in gguf.GGMLQuantizationType.__members__])
+@pytest.mark.parametrize("name", [n for n in FORMATS if hasattr(gguf.quants, n.upper())])
 def test_the_numpy_decoding_agrees_with_the_gguf_package(name):
     data = inputs.finite_blocks(np.random.default_rng(0), FORMATS[name], 5, 3)
     expected = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[name.upper()])
