@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
 
 def measure_batch(batch: Any) -> Batch:
-    x = np.require(convert(as_floats(batch, "batch"), FLOAT32), requirements="CA")
+    x = np.require(convert(as_floats(batch, "batch"), FLOAT32), requirements=["C", "A"])
     if not x.ndim or not x.size:
         raise ValueError(f"a batch needs at least one row of values, not shape {x.shape}")
     if x.size >> 32:

@@ -132,7 +132,7 @@ def _label(row: dict[str, Any], rows: list[dict[str, Any]]) -> str:
         return f"{row['type']} {row['method']}" if has_rivals else str(row["type"])
     name = Path(row["model"]).name
     is_clear = name and len({other["model"] for other in rows if Path(other["model"]).name == name}) == 1
-    return (name if is_clear else str(row["model"])) + " (reference)" * (row["type"] == "reference")
+    return (name if is_clear else str(row["model"])) + (" (reference)" if row["type"] == "reference" else "")
 
 
 def _print_results(rows: list[dict[str, Any]]) -> None:

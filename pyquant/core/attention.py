@@ -39,9 +39,9 @@ def causal_attention(
         raise ValueError(f"queries, keys and values of shapes {shapes} do not fit each other")
     heads, tokens, size = queries.shape
     # Each key and value is read many times, and far-apart tokens would fall in the same few cache sets.
-    keys, values = (np.require(each, FLOAT32, "CA") for each in (keys, values))
+    keys, values = (np.require(each, FLOAT32, ["C", "A"]) for each in (keys, values))
     has_rows = queries.strides[2] == queries.itemsize and min(queries.strides) >= 0
-    queries = np.require(queries, FLOAT32, "A" if has_rows and queries.dtype == FLOAT32 else "CA")
+    queries = np.require(queries, FLOAT32, ["A"] if has_rows and queries.dtype == FLOAT32 else ["C", "A"])
     out = np.empty((tokens, heads, values.shape[2]), FLOAT32).swapaxes(0, 1)
     count = thread_count(threads, _PRODUCT_NS * heads * tokens**2 * size)
     if not lib.pq_attention(find_isa(isa), *map(_heads, (queries, keys, values, out)), tokens, scale, count):

@@ -31,7 +31,7 @@ class WholeChunks(OneDnnLinear):
     """A context in which torch's slowest operations on a chunk take a faster way, and `stop` is heard."""
 
     def __init__(self, stop: threading.Event | None = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._stop = stop or threading.Event()
 
     def __torch_function__(

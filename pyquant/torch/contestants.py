@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import models
@@ -12,7 +13,7 @@ from ..files import Model, imatrix
 from ..files.tensor_types import TYPES
 from ..models.tokenizers.vocabulary import KEY, SPACE
 from ..quantizing import quantized
-from ..quantizing.recipes import RECIPES
+from ..quantizing.recipes import ALIASES, RECIPES
 from .gguf_names import find_destinations
 from .loading import load_model, load_tokenizer, open_gguf
 from .matrices import find_matrices
@@ -63,7 +64,7 @@ def _vocabulary(source: str) -> dict[int, str]:
 
 def check_same_tokens(source: str, tokenizer: Any, rows: Tensor) -> None:
     """Refuses a model for which the ids in `rows` would mean other tokens."""
-    theirs, ids = _vocabulary(source), rows.unique().tolist()
+    theirs, ids = _vocabulary(source), torch.unique(rows).tolist()
     for index, token in zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True):
         if theirs and theirs.get(index, "").replace(SPACE, " ") != (token or "").replace(SPACE, " "):
             raise ValueError(
@@ -101,7 +102,7 @@ class Quantizer:
 
     def as_file(self, type: str, method: str | None) -> Contestant | None:
         """None for a format that only `as_layers` can run. The model is not yet loaded: it is a `Model`."""
-        if type in TYPES and type not in RECIPES:
+        if type in TYPES and ALIASES.get(type, type) not in RECIPES:
             return None
         if self._file is None:
             if type in TYPES and not TYPES[type].numpy_name:

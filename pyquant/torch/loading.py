@@ -50,16 +50,17 @@ def load_model(source: PathLike | Model, dtype: torch.dtype | None = None, *, de
 
     A GGUF's quantized tensors stay quantized, unless `decode` is set. A folder gives the saved class.
     """
-    file = open_gguf(source)
+    opened = source if (file := open_gguf(source)) is None else file
     with _loading(source):
-        if file is None:
-            return with_exact_attention(load_checkpoint(source, dtype))
-        return describe(file).model(dtype or torch.float32, decode)
+        if isinstance(opened, Model):
+            return describe(opened).model(dtype or torch.float32, decode)
+        return with_exact_attention(load_checkpoint(opened, dtype))
 
 
 def load_tokenizer(source: PathLike | Model) -> Any:
     """A transformers tokenizer. For a GGUF it gives llama.cpp's tokens, and no other file is read."""
-    if (file := open_gguf(source)) is not None:
-        return gguf_tokenizer(file)
+    opened = source if (file := open_gguf(source)) is None else file
+    if isinstance(opened, Model):
+        return gguf_tokenizer(opened)
     with _loading(source):
-        return checkpoint_tokenizer(os.fspath(source))
+        return checkpoint_tokenizer(os.fspath(opened))

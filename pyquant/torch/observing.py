@@ -87,7 +87,7 @@ class Calibration:
         seen = {
             f"{n}.weight": SquareSums(s.square_sums[None], np.array([s.rows])) for n, s in self.layers.items()
         }
-        entries = {}
+        entries: dict[str, SquareSums] = {}
         for parameter, each in (seen | self.experts | self.routers).items():
             tensors, columns = self.destinations.get(parameter) or ((parameter,), None)
             entries |= dict.fromkeys(

@@ -70,7 +70,7 @@ class ReadByTransformers(Source):
         path = file.files[0].path.absolute()
         self._where = {"pretrained_model_name_or_path": str(path.parent), "gguf_file": str(path)}
         self.config = transformers.AutoConfig.from_pretrained(**self._where, trust_remote_code=False)
-        read = GGUF_CONFIG_MAPPING.get(self.config.model_type, {})
+        read: Any = GGUF_CONFIG_MAPPING.get(self.config.model_type, {})
         for key, value in file.raw_metadata.items():
             owner, _, name = key.partition(".")
             if owner == architecture and not _apply(
@@ -82,7 +82,7 @@ class ReadByTransformers(Source):
             raise ValueError(f"transformers would ignore the tensor {min(unused)}, and run another network")
 
     def model(self, dtype: torch.dtype = torch.float32, decode: bool = False) -> Any:
-        model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             **self._where,
             config=self.config,
             quantization_config=transformers.GgufConfig(dequantize=True),
@@ -90,6 +90,7 @@ class ReadByTransformers(Source):
             output_loading_info=True,
             trust_remote_code=False,
         )
+        model, found = loaded
         if found["missing_keys"]:  # transformers would run on with random weights
             raise ValueError(f"it has no weights for {min(found['missing_keys'])}")
         return model

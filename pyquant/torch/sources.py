@@ -142,8 +142,8 @@ def describe(file: Model) -> Source:
 
         return ReadByTransformers(file)
     ends = special_ids(file.metadata)
-    settings = {f"{role}_token_id": ends.get(role) for role in ("bos", "eos")} | family.config
-    return Source(file, transformers.AutoConfig.for_model(**settings), family.links)
+    settings: dict[str, Any] = {f"{role}_token_id": ends.get(role) for role in ("bos", "eos")}
+    return Source(file, transformers.AutoConfig.for_model(**settings | family.config), family.links)
 
 
 def open_source(source: PathLike | Model) -> Source:

@@ -4,6 +4,7 @@ from typing import Any
 
 import tokenizers
 import transformers
+from transformers.utils.hub import cached_file
 
 from ..files import Model
 from ..models.tokenizers import from_metadata, special_ids
@@ -30,9 +31,7 @@ def gguf_tokenizer(file: Model) -> Any:
 def checkpoint_tokenizer(source: str) -> Any:
     """As tokenizer.json defines it, which each of transformers' classes would overrule in its own way."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    path = transformers.utils.cached_file(
-        source, "tokenizer.json", _raise_exceptions_for_missing_entries=False
-    )
+    path = cached_file(source, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
     if path and tokenizer.is_fast:
         defined, backend = tokenizers.Tokenizer.from_file(path), tokenizer.backend_tokenizer
         for stage in ("normalizer", "pre_tokenizer", "model", "decoder"):

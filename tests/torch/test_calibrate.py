@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -6,7 +7,15 @@ import pytest
 import torch
 
 import pyquant
-from pyquant.torch import calibrate, calibrated_file, load_model, load_scales, perplexity, quantize_calibrated
+from pyquant.torch import (
+    calibrate,
+    calibrated_file,
+    load_model,
+    load_scales,
+    perplexity,
+    quantize_calibrated,
+    quantize_model,
+)
 from pyquant.torch.gguf_names import row_order
 from pyquant.torch.layerwise import quantize_in_turn
 from pyquant.torch.swapping import linear_layers, weight_of
@@ -43,6 +52,48 @@ def test_the_output_is_an_importance_matrix_with_scales(cli, tmp_path):
         json.loads(cli(*words, *more)[1])["results"][1]["kl"] for more in ([], ["--scales", out])
     )
     assert dynamic < static < 0.01
+
+
+def test_the_command_says_what_it_wrote(cli, tmp_path):
+    words = "calibrate", "llama.gguf", "--text", "text.txt", "--chunks", 2
+    printed = cli(*words, "-o", tmp_path / "out.gguf")[1]
+    assert f"Wrote {tmp_path / 'out.gguf'}: an importance matrix for 15 tensors" in printed
+    assert "q_proj" not in printed
+    printed = cli(*words, "--layers")[1]
+    assert "Wrote nothing" in printed and "model.layers.1.self_attn.q_proj" in printed
+
+
+def test_an_importance_matrix_is_whole_or_refused(cli, make_model, tokens, tokenizer, tmp_path):
+    entries = calibrate(make_model("gpt_bigcode"), tokens, chunks=1).entries()
+    assert {f"blk.1.{name}.weight" for name in ("attn_qkv", "attn_output", "ffn_up", "ffn_down")} < set(
+        entries
+    )
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 4, "first_k_dense_replace": 2}
+    make_model("deepseek_v2", **sizes).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    words = "calibrate", tmp_path, "--text", "text.txt", "--chunks", 1, "-o", tmp_path / "out.gguf"
+    status, _, errors = cli(*words)
+    assert (status, (tmp_path / "out.gguf").exists()) == (2, False)
+    assert "kv_b_proj" in errors
+    assert cli(*words, "--scales-only")[0] == 0
+    assert "model.layers.0.self_attn.kv_b_proj" in load_scales(tmp_path / "out.gguf")
+
+
+def test_experts_importance_suits_quantize_model(make_model, tokens):
+    model = make_model("mixtral", num_local_experts=4)
+    seen = calibrate(model, tokens, chunks=2)
+    assert seen.experts["model.layers.0.mlp.experts.down_proj"].counts.sum() == 2 * 64 * 2
+    plain = quantize_model(make_model("mixtral", num_local_experts=4), "q4_0")
+    quantize_model(model, "q4_0", importance=seen.importance, activation_scales=seen.scales)
+    assert not torch.equal(*(each.model.layers[0].mlp.experts.down_proj.blocks for each in (model, plain)))
+
+
+def test_scales_from_the_first_release_open():
+    path = Path(__file__).parents[1] / "released" / "calibration.gguf"
+    scales = load_scales(path)
+    assert len(scales) == 15
+    assert scales["lm_head"] == pytest.approx(31.532438)
+    assert pyquant.files.imatrix.read(path).importance["blk.1.ffn_down.weight"].shape == (1, 96)
 
 
 def test_the_output_cannot_be_an_input(cli):

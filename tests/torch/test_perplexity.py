@@ -1,11 +1,24 @@
 import json
+import tracemalloc
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import pyquant
-from pyquant.torch import load_tokenizer, perplexity, quantize_model
-from pyquant.torch.onednn import OneDnnLinear
+from pyquant.torch import (
+    attention,
+    calibrate,
+    chunks,
+    load_model,
+    load_tokenizer,
+    onednn,
+    perplexity,
+    quantize_model,
+)
+from pyquant.torch import text as text_module
+from pyquant.torch.swapping import torch_threads
 from pyquant.torch.text import cut_chunks
 
 
@@ -87,6 +100,10 @@ def test_windows_text_scores_the_same(cli, text, tmp_path):
         ("llama --text text.txt --chunks 0", "1 or more"),
         ("llama --text text.txt --type q4_0 --method best", "choose from"),
         ("llama --text text.txt --method rmse", "need a --type"),
+        ("llama --text text.txt --type q9_k", "choose from"),
+        ("llama --text text.txt --activations float32", "a quantized MODEL"),
+        ("llama llama.gguf --text text.txt --type q4_0", "one MODEL"),
+        ("llama --text text.txt --plot kl.png", "needs --reference"),
     ],
 )
 def test_bad_input_is_named(cli, words, cause):
@@ -100,11 +117,135 @@ def test_too_little_text_is_refused(make_model, tokenizer):
         perplexity(make_model(), "", tokenizer)
 
 
-@pytest.mark.parametrize("shape", [(16,), (0, 16), (5, 16), (2, 5, 16)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_scoring_leaves_a_float_layers_results_as_they_were(shape, dtype):
-    layer, x = torch.nn.Linear(16, 7, dtype=dtype), torch.randn(*shape, 2, dtype=dtype)[..., 0]
-    with torch.no_grad():
-        expected = layer(x)
-        with OneDnnLinear():
-            torch.testing.assert_close(layer(x), expected)
+def table(cli, *words):
+    status, printed, errors = cli("perplexity", *words, "--text", "text.txt", "--chunks", 4, "--json")
+    assert status == 0, errors
+    return json.loads(printed)
+
+
+def test_a_mixs_row_is_that_of_the_file_that_quantize_writes(cli, tmp_path):
+    imatrix, files = (
+        tmp_path / "imatrix.gguf",
+        {kind: tmp_path / f"{kind}.gguf" for kind in ("q4_k_m", "q4_0")},
+    )
+    cli("calibrate", "llama.gguf", "--text", "text.txt", "--chunks", 2, "-o", imatrix)
+    for kind, path in files.items():
+        pyquant.quantize_file("llama.gguf", path, kind, imatrix=imatrix)
+    mixes = table(cli, "llama.gguf", "--type", "q4_k_m,q4_0", "--imatrix", imatrix)["results"]
+    given = table(cli, *files.values(), "--reference", "llama.gguf", "--plot", tmp_path / "kl.svg")["results"]
+    for key in ("nbytes", "bits_per_weight", "perplexity", "kl", "top_agreement"):
+        assert [row[key] for row in mixes] == [row[key] for row in given]
+    assert [row["nbytes"] for row in given[1:]] == [path.stat().st_size for path in files.values()]
+    assert (
+        0 < given[1]["kl"] < given[2]["kl"] != table(cli, "llama.gguf", "--type", "q4_0")["results"][1]["kl"]
+    )
+    assert "q4_k_m.gguf" in (tmp_path / "kl.svg").read_text()
+
+
+def test_rows_that_a_format_does_not_divide_fall_back(cli):
+    wanted, fallback = table(cli, "llama", "--type", "q4_k,q5_0", "--pure")["results"][1:]
+    assert (wanted["type"], wanted["perplexity"]) == ("q4_k", fallback["perplexity"])
+
+
+def test_an_architecture_without_a_description_is_quantized_by_layers(cli, make_model, tokenizer, tmp_path):
+    model = make_model("gpt_neox")
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    cli("calibrate", tmp_path, "--text", "text.txt", "--chunks", 4, "-o", tmp_path / "imatrix.gguf")
+    report = table(cli, tmp_path, "--type", "q4_0", "--imatrix", tmp_path / "imatrix.gguf")
+    given = Path("text.txt"), tokenizer
+    quantize_model(model, "q4_0", importance=calibrate(model, *given, chunks=4).importance)
+    assert report["results"][1]["perplexity"] == pytest.approx(
+        perplexity(model, *given, chunks=4).perplexity, 1e-3
+    )
+    assert "in floats" in report["notes"][0]
+    assert (
+        "needs a model that pyquant converts"
+        in cli("perplexity", tmp_path, "--text", "text.txt", "--type", "q4_k_m")[2]
+    )
+
+
+def test_float_activations_give_the_decoded_models_perplexity(cli, tmp_path, tokenizer):
+    pyquant.quantize_file("llama.gguf", tmp_path / "q.gguf", "q4_0")
+    decoded = perplexity(load_model(tmp_path / "q.gguf", decode=True), Path("text.txt"), tokenizer, chunks=4)
+    exact, rounded = (
+        table(cli, tmp_path / "q.gguf", "--activations", kind)["results"][0] for kind in ("float32", "int8")
+    )
+    assert exact["perplexity"] == pytest.approx(decoded.perplexity, 1e-5) != rounded["perplexity"]
+
+
+def test_a_nan_fails(cli, tmp_path):
+    file = pyquant.load("llama.gguf")
+    pyquant.save(
+        tmp_path / "nan.gguf", {**file, "output_norm.weight": np.full(64, np.nan, "f4")}, file.metadata
+    )
+    status, printed, _ = cli(
+        "perplexity", tmp_path / "nan.gguf", "--text", "text.txt", "--reference", "llama"
+    )
+    assert status == 1
+    assert "nan.gguf is broken" in printed
+
+
+def test_models_must_share_their_tokens(cli, tmp_path, vocabulary):
+    file = pyquant.load("llama.gguf")
+    pyquant.save(tmp_path / "other.gguf", file, file.metadata | {"tokenizer.ggml.tokens": vocabulary[::-1]})
+    status, _, errors = cli("perplexity", "llama.gguf", tmp_path / "other.gguf", "--text", "text.txt")
+    assert status == 2
+    assert "another vocabulary" in errors
+
+
+@pytest.mark.parametrize("filler", ["the cat, then ", "th", " ", "\n"])
+def test_a_text_in_pieces_gives_the_tokens_of_the_whole(make_model, tokenizer, text, monkeypatch, filler):
+    monkeypatch.setattr(text_module, "_PIECE", 301)
+    whole = text + filler * 999 + text + "end"
+    found = cut_chunks(make_model(), whole, tokenizer, 4, None).flatten().tolist()
+    expected = tokenizer(whole).input_ids
+    assert found == expected[: len(expected) // 4 * 4]
+
+
+def test_memory_holds_a_texts_tokens_and_little_more(make_model, tokenizer, text, tmp_path):
+    model, _ = make_model(), (tmp_path / "long.txt").write_text(text * 200, "utf-8")
+    tracemalloc.start()
+    rows = cut_chunks(model, tmp_path / "long.txt", tokenizer, None, None)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < rows.nbytes + 3e6
+
+
+def test_chunks_side_by_side_give_the_same_results(make_model, tokens, monkeypatch):
+    model, reference = quantize_model(make_model(), "q8_0"), make_model()
+    alone = (
+        perplexity(model, tokens, reference=reference, chunks=9),
+        calibrate(model, tokens, chunks=9).scales,
+    )
+    monkeypatch.setenv("PYQUANT_NUM_THREADS", "3")
+    with torch_threads(3):
+        assert chunks.count_workers([model, reference], tokens[:576].view(9, 64)) == 3
+        assert perplexity(model, tokens, reference=reference, chunks=9) == alone[0]
+        assert calibrate(model, tokens, chunks=9).scales == alone[1]
+        model.lm_head.register_forward_hook(lambda *_: None)
+        assert chunks.count_workers([model], tokens[:576].view(9, 64)) == 1
+
+
+@pytest.mark.skipif(not onednn._HAS_BOTH, reason="this torch has no choice of libraries")
+@pytest.mark.parametrize("shape", [(16,), (5, 16), (2, 5, 16)])
+def test_float_layers_run_on_onednn(shape):
+    layer, x = torch.nn.Linear(16, 7), torch.randn(*shape, 2)[..., 0]
+    with torch.no_grad(), torch.profiler.profile() as profile, chunks.WholeChunks():
+        result = layer(x)
+    assert any("mkldnn" in event.name for event in profile.events())
+    torch.testing.assert_close(result, (x[..., None, :] * layer.weight).sum(-1) + layer.bias)
+
+
+@pytest.mark.skipif(pyquant.isas()[0] == "scalar", reason="torch's attention is faster than the reference")
+@pytest.mark.parametrize(("batch", "key_heads"), [(1, 2), (3, 4)])
+def test_causal_attention_runs_on_the_kernel(monkeypatch, batch, key_heads):
+    query, (key, value) = (
+        torch.randn(batch, 70, 4, 16).transpose(1, 2),
+        torch.randn(2, batch, key_heads, 70, 16),
+    )
+    attend = torch.nn.functional.scaled_dot_product_attention
+    expected = attend(query, key, value, is_causal=True, enable_gqa=True)
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", None)
+    with chunks.WholeChunks():
+        torch.testing.assert_close(attend(query, key, value, is_causal=True, enable_gqa=True), expected)

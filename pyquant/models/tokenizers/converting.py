@@ -52,7 +52,7 @@ class _Conversion:
         self._add(added | {known[t]: AddedToken(t, True) for t in self.files.named_special() if t in known})
 
     def sentencepiece(self) -> dict[str, Any]:
-        from sentencepiece import SentencePieceProcessor  # type: ignore[import-untyped]
+        from sentencepiece import SentencePieceProcessor
 
         try:
             model = SentencePieceProcessor(model_proto=(self.files.folder / "tokenizer.model").read_bytes())
