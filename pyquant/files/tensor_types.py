@@ -65,17 +65,6 @@ _NUMBERS = {  # name: ggml's number, bytes, NumPy's name
 _WITHOUT_KERNELS = {  # name: ggml's number, weights per block, bytes per block
     "q8_1": (9, 32, 36),
     "q8_k": (15, 256, 292),
-    "iq2_xxs": (16, 256, 66),
-    "iq2_xs": (17, 256, 74),
-    "iq3_xxs": (18, 256, 98),
-    "iq1_s": (19, 256, 50),
-    "iq3_s": (21, 256, 110),
-    "iq2_s": (22, 256, 82),
-    "iq1_m": (29, 256, 56),
-    "tq1_0": (34, 256, 54),
-    "tq2_0": (35, 256, 66),
-    "nvfp4": (40, 64, 36),
-    "q1_0": (41, 128, 18),
 }
 
 TYPES = {

@@ -139,6 +139,8 @@ class Planner:
             return choice
         weighted = self.importance(name, choice) is not None
         suited = methods(target, importance=weighted)
+        if FORMATS[target].needs_importance and not weighted and self.is_unobserved(name):
+            suited.remove("ggml")
         return choice._replace(
             method=self.method if self.method in suited else suited[0], has_importance=weighted
         )
@@ -204,11 +206,14 @@ class Planner:
         except ValueError as error:
             raise ValueError(f"the importance matrix does not fit tensor {name!r}: {error}") from None
 
+    def is_unobserved(self, name: str) -> bool:
+        """Whether importance matrices leave the tensor out, as llama-imatrix does by default."""
+        return self.anatomy.roles[name] in ("embedding", "output")
+
     def needs_importance(self, name: str) -> bool:
-        kind = self.choices[name].type
-        if self.anatomy.roles[name] in ("embedding", "output"):  # which llama-imatrix leaves out
-            return FORMATS[kind].needs_importance
-        return kind in recipes.NEED_IMPORTANCE or (kind, self.type) == ("q2_k", "q2_k_s")
+        kind, method = self.choices[name].type, self.choices[name].method
+        is_fragile = kind in recipes.NEED_IMPORTANCE or (kind, self.type) == ("q2_k", "q2_k_s")
+        return is_fragile and method == "ggml" and not self.is_unobserved(name)
 
     def unmatched_patterns(self) -> list[str]:
         return [text for text, pattern, _ in self._by_pattern if not any(map(pattern.search, self.choices))]

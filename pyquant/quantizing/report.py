@@ -90,8 +90,7 @@ def _missing_entries(planner: Planner, *, usual: bool) -> list[str]:
     return [
         name
         for name in (_without_importance(planner) if planner.matrix.names else ())
-        if planner.matrix.is_wanted(planner.source_names[name])
-        and (planner.anatomy.roles[name] in ("embedding", "output")) == usual
+        if planner.matrix.is_wanted(planner.source_names[name]) and planner.is_unobserved(name) == usual
     ]
 
 

@@ -88,7 +88,9 @@ def test_refuses_metadata_that_gguf_cannot_hold(target, value):
 
 def test_the_gguf_package_reads_every_format(target, weights):
     known = [name for name in pyquant.formats() if name.upper() in Type.__members__]
-    tensors = {name: pyquant.quantize(weights.reshape(2, 3, 256), name) for name in known}
+    tensors = {
+        name: pyquant.quantize(weights.reshape(2, 3, 256), name, importance=np.ones(256)) for name in known
+    }
     pyquant.save(target, {**tensors, "q4_0": pyquant.pack(tensors["q4_0"][0])})
     tensors["q4_0"] = tensors["q4_0"][0]
     for read, name in zip(gguf.GGUFReader(target).tensors, known, strict=True):
@@ -126,9 +128,9 @@ def test_refuses_dtypes_that_gguf_lacks(target):
         pyquant.save(target, {"mask": np.ones(2, bool)})
 
 
-@pytest.mark.parametrize("number, name", [(Type.IQ2_XXS, "iq2_xxs"), (137, "type_137")])
+@pytest.mark.parametrize("number, name", [(Type.Q8_1, "q8_1"), (137, "type_137")])
 def test_types_without_kernels_are_listed_and_copied(tmp_path, target, cli, number, name):
-    data = bytes(range(66)) * 16
+    data = bytes(range(36)) * 128
     start = header(2) + description(b"a.weight", (256, 16), number) + description(b"b", (1,), 0, len(data))
     (path := tmp_path / "in.gguf").write_bytes(start.ljust(128, b"\0") + data + struct.pack("<f", 5))
     assert name in cli("inspect", path).out

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pyquant
+from pyquant.core.registry import FORMATS
 
 
 def test_lists_metadata_tensors_and_the_method(cli, model, target):
@@ -16,13 +17,16 @@ def test_lists_metadata_tensors_and_the_method(cli, model, target):
     assert report["metadata"] == pyquant.load(target).metadata
 
 
-@pytest.mark.parametrize("format, at", [("q4_0", 0), ("q4_1", 2), ("q4_k", 2), ("q6_k", 208)])
+@pytest.mark.parametrize(
+    "format, at",
+    [("q4_0", 0), ("q4_1", 2), ("q4_k", 2), ("q6_k", 208), ("iq3_s", 0), ("tq2_0", 64), ("q1_0", 0)],
+)
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_finds_non_finite_scales(cli, target, weights, format, at, value):
     q = pyquant.quantize(weights, format)
     q.data[5, at : at + 2] = np.array([value], np.float16).view(np.uint8)
     pyquant.save(target, {"w": q})
-    first = 5 if format.endswith("k") else 40
+    first = 5 * 256 // FORMATS[format].block_size
     assert (
         f"w has non-finite scales in 1 block(s), from block {first}" in cli("inspect", target, status=1).out
     )

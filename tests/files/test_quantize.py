@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 import pyquant
 from pyquant.files import plan
-from pyquant.quantizing import converting, quantized
+from pyquant.quantizing import TARGETS, converting, quantized
 
 from . import generated
 
@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("generated")
 
 
-@pytest.mark.parametrize("case", [case for case in generated.CASES if case in PEER])
+@pytest.mark.parametrize("case", generated.CASES)
 def test_writes_what_llama_quantize_wrote(cli, folder, target, case):
     cli("quantize", *generated.for_pyquant(generated.arguments(case, folder, target)))
     assert generated.digest(pyquant.load(generated.written(target))) == PEER[case]
@@ -282,3 +282,19 @@ def test_quantized_is_the_file_without_the_file(model, target):
     lazy, planned = quantized(model, "q3_k_m")
     pyquant.save(again := target.with_name("again.gguf"), dict(lazy), lazy.metadata)
     assert again.read_bytes() == target.read_bytes() and planned == report._replace(target=None)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in TARGETS if kind in pyquant.formats()])
+def test_every_type_is_inspected_and_requantized(tmp_path, target, weights, cli, kind):
+    q = pyquant.quantize(weights, kind, importance=np.ones(256))
+    pyquant.save(source := tmp_path / "in.gguf", {"a.weight": q})
+    report = json.loads(cli("inspect", source, "--json").out)
+    assert report["types"] == {kind: 1} and report["tensors"]["a.weight"]["bad_blocks"] == 0
+    cli("quantize", source, target, "f32", "--allow-requantize")
+    np.testing.assert_array_equal(pyquant.load(target)["a.weight"], pyquant.dequantize(q), strict=True)
+
+
+def test_a_grid_needs_no_importance_with_our_method_or_where_none_is_measured(model, target):
+    report = pyquant.quantize_file(model, target, "q8_0", embedding_type="iq2_xs")
+    assert report.tensors["token_embd.weight"].method == "rmse"
+    assert pyquant.quantize_file(model, target, "iq2_xs", method="rmse").method == "rmse"
