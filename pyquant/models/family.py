@@ -10,6 +10,7 @@ from .links import Link, Scope
 from .settings import checked, for_transformers, refuse, same
 
 MAX_LAYERS, MAX_EXPERTS = 512, 1024  # llama.cpp's limits
+MAX_TOKENS = 1 << 21  # ours, as a vocabulary is padded to its stated size in memory
 
 # llama.cpp has one GELU, the tanh form, which is within 0.001 of the others.
 _SYNONYMS = {"swish": "silu"} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu")
@@ -73,6 +74,8 @@ class Family:
         for key, limit in (("block_count", MAX_LAYERS), ("expert_count", MAX_EXPERTS)):
             if key in self.keys and (count := getattr(self, self.keys[key])) > limit:
                 raise ValueError(f"{self.keys[key]} is {count:,}, past llama.cpp's limit of {limit:,}")
+        if self.vocab_size > MAX_TOKENS:
+            raise ValueError(f"vocab_size is {self.vocab_size:,}, past the limit of {MAX_TOKENS:,}")
         self.complete()
 
     # ---- What a family defines

@@ -75,8 +75,10 @@ class Transposer:
             for index, low, high in _spans(first, count, columns):
                 with self._reading:
                     matrix = self._matrix(source, index)
-                for top in range(0, rows, 64):  # in strips that stay in the cache
-                    out[done : done + high - low, top : top + 64] = matrix[top : top + 64, low:high].T
+                # In strips, copied first: the rows of a whole matrix would evict each other from the cache.
+                for top in range(0, rows, 64):
+                    strip = matrix[top : top + 64, low:high].copy()
+                    out[done : done + high - low, top : top + 64] = strip.T
                 done += high - low
             return out
 

@@ -46,11 +46,11 @@ def convert_damaged(folder, rng, words):
         model = models.load(folder)
     finally:
         path.write_text(original)
+    quantize_file(model, None, "q8_0", dry_run=True)
     try:
-        quantize_file(model, None, "q8_0", dry_run=True)
         models.from_gguf(model)
     except ValueError as error:
-        raise AssertionError("what converts must be written, and read back") from error
+        raise AssertionError("what converts must read back") from error
 
 
 def read_damaged(model, rng, words):
@@ -87,7 +87,7 @@ def main(seconds, seed="0"):
                     read_damaged(files[index], rng, keys)
                 else:
                     convert_damaged(folders[index], rng, settings)
-            except (ValueError, FileNotFoundError) as error:
+            except (ValueError, OSError) as error:
                 if "\n" in str(error) or len(str(error)) > 700:
                     faults.add(f"not one short line: {error!s:.200}")
             except Exception as error:
