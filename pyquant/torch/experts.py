@@ -29,7 +29,7 @@ def project(module: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
     rows = x[order // ids.shape[1]] if x.ndim == 2 else x.flatten(0, 1)[order]
     ends = torch.searchsorted(experts, torch.arange(len(weight)), right=True, out_int32=True)
     y = _grouped_linear(rows, weight, ends, None if bias is None else bias[experts], module.is_transposed)
-    return y[order.argsort()].unflatten(0, ids.shape)
+    return torch.unflatten(y[order.argsort()], 0, ids.shape)
 
 
 def run_experts(
@@ -51,8 +51,8 @@ def run_experts(
         inner = module._apply_gate(product("gate_up_proj", hidden_states))
     else:
         inner = module.act_fn(product("up_proj", hidden_states))
-    outputs = product("down_proj", inner.unflatten(0, top_k_index.shape))
+    outputs = product("down_proj", torch.unflatten(inner, 0, top_k_index.shape))
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs, top_k_index.flatten())
-    weighted: Tensor = outputs.unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+    weighted = torch.unflatten(outputs, 0, top_k_index.shape) * top_k_weights[..., None]
     return weighted.sum(1).to(hidden_states.dtype)

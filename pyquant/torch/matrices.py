@@ -1,7 +1,7 @@
 """Finding a model's matrices: which modules share each, what it is for, and how it is laid out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from .weight import QuantizedWeight
 Linear = nn.Linear | Conv1D
 
 _POSITIONS = re.compile(r"(^|_)(pos|positions?|positional|wpe|type|relative|rel|bias)(_|$)")
+_NO_KERNEL = "not the weight of an nn.Linear, an nn.Embedding or experts"
+_TASK_HEADS = ("classifier", "score", "qa_outputs")  # in transformers; peft trains them in full
 _TRANSPOSED_EXPERTS = ("Llama4TextExperts",)  # others say so themselves, by `is_transposed`
 
 
@@ -146,13 +148,14 @@ def _is_router(model: nn.Module, owner: Owner) -> bool:
     return name == "gate" and hasattr(model.get_submodule(parent), "experts")
 
 
-def why_float(model: nn.Module, owner: Owner) -> str | None:
-    """Why this owner has no use for a quantized matrix, or None if it has."""
+def _why_float(model: nn.Module, owner: Owner) -> str | None:
     module, attribute = owner.module, owner.attribute
     if _is_router(model, owner):
         return "a router is small, and rounding it would change which experts are chosen"
     if any(part.startswith("lora_") for part in owner.key.split(".")):
         return "an adapter stays trainable"
+    if owner.path.partition(".")[0] in _TASK_HEADS and hasattr(model, "base_model_prefix"):
+        return "a task's head is small, and stays trainable"
     if isinstance(module, Linear | nn.Embedding) and attribute == "weight":
         if not owner.can_be_parameter:
             return "the module computes this weight itself"
@@ -167,4 +170,11 @@ def why_float(model: nn.Module, owner: Owner) -> str | None:
         return None
     if isinstance(module, nn.modules.conv._ConvNd):
         return "there is no kernel for convolutions"
-    return "not the weight of a linear layer, an embedding or experts"
+    return _NO_KERNEL
+
+
+def why_float(model: nn.Module, owners: Sequence[Owner]) -> str | None:
+    """Why a matrix should stay in floats, or None. A module of an unknown kind follows those tied to it."""
+    reasons = [_why_float(model, owner) for owner in owners]
+    objection = next((reason for reason in reasons if reason not in (None, _NO_KERNEL)), None)
+    return objection or (None if None in reasons else _NO_KERNEL)

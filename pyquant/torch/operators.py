@@ -104,7 +104,7 @@ def _input_gradient(
     if experts is None:
         return gradient @ _dequantize(blocks, format, layout).to(gradient.dtype)
     result = _fake_input_gradient(gradient, blocks, experts, format, layout)
-    for expert in experts.unique():
+    for expert in torch.unique(experts):
         chosen = experts == expert
         result[chosen] = _input_gradient(gradient[chosen], blocks[expert], None, format, layout)
     return result

@@ -76,7 +76,7 @@ def _shards(folder: Path) -> list[Path]:
 
 
 def _has_quantized_weights(path: Path) -> bool:
-    with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+    with safe_open(path, "pt") as file:
         names = [name for name in file.keys() if name.endswith("format")]  # noqa: SIM118 - not a dict
         return any(file.get_slice(name).get_dtype() == "U8" for name in names)
 
@@ -95,6 +95,13 @@ def _load_quantized(files: list[Path], config: Any, dtype: torch.dtype) -> Any:
             options[key] = stored_options(state, key)
             for name in (key, *(field_key(key, field) for field in FIELDS)):
                 floats.pop(name, None)
+    if stray := [
+        name for name, each in floats.items() if name.endswith("format") and each.dtype == torch.uint8
+    ]:
+        raise ValueError(
+            f"{type(empty).__name__} has no layer for {min(stray)}; if only a part of the model was given to "
+            "quantize_model, save it with save_original_format=False"
+        )
     model = _build(empty, floats, quantized, dtype)
     for key, chosen in options.items():
         weight = model.get_parameter(key)

@@ -46,7 +46,8 @@ def stored_options(state: Mapping[str, Tensor], key: str) -> dict[str, Any]:
 
 
 def _quantized_parameters(module: nn.Module, prefix: str) -> dict[str, QuantizedWeight]:
-    return {prefix + name: w for name, w in module._parameters.items() if isinstance(w, QuantizedWeight)}
+    parameters: dict[str, Any] = module._parameters
+    return {prefix + name: w for name, w in parameters.items() if isinstance(w, QuantizedWeight)}
 
 
 def _ggml_bytes(w: Quantized) -> Tensor:

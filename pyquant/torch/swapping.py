@@ -29,7 +29,7 @@ from .weight import QuantizedWeight, as_parameter, make_weight
 Model = TypeVar("Model", bound=nn.Module)
 
 _FEW_TOKENS = 128
-_ASKED = ("named in skip", "embedding_type is None")
+_SKIPPED, _NO_EMBEDDING_TYPE = ("named in skip", "embedding_type is None")
 _log = logging.getLogger(__package__)
 
 
@@ -65,7 +65,9 @@ def _run_politely(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 def adapt(model: Any) -> None:
     """What a model needs once it has quantized weights."""
-    model._weight_conversions = []  # or save_pretrained would rename tensors as the original files had them
+    for module in model.modules():
+        if hasattr(module, "save_pretrained"):  # or it would rename and split tensors as the source had them
+            module._weight_conversions = []
     if getattr(model.forward, "func", None) is not _run_politely:
         model.forward = update_wrapper(partial(_run_politely, model.forward), model.forward)
 
@@ -144,10 +146,8 @@ def _check_names(owners: Sequence[Owner], skip: Collection[str], *tables: Mappin
 
 
 def _why_kept(model: nn.Module, owners: Sequence[Owner], skip: Collection[str]) -> str | None:
-    if any(_is_inside(owner, name) for owner in owners for name in skip):
-        return _ASKED[0]
-    reasons = [why_float(model, owner) for owner in owners]
-    return reasons[0] if all(reasons) else None
+    is_skipped = any(_is_inside(owner, name) for owner in owners for name in skip)
+    return _SKIPPED if is_skipped else why_float(model, owners)
 
 
 def quantize_model(
@@ -176,7 +176,7 @@ def quantize_model(
         raise TypeError(f"model must be a torch module, not {type(model).__name__}; load_model opens one")
     groups, head, importance = find_matrices(model), ends_of(model)[1], importance or {}
     everyone = [owner for owners in groups for owner in owners]
-    if all(why_float(model, owner) for owner in everyone):
+    if all(why_float(model, owners) for owners in groups):
         raise ValueError("the model has no linear layers, experts or embeddings to quantize")
     _check_names(everyone, skip, importance, activation_scales or {})
 
@@ -196,7 +196,7 @@ def quantize_model(
             if isinstance(old, QuantizedWeight):
                 formats[first.name] = old.format
             else:
-                floats[first.name] = reason or _ASKED[1]
+                floats[first.name] = reason or _NO_EMBEDDING_TYPE
             continue
         values = first.values()
         chosen = fitting_type(wanted, values.shape[-1])
@@ -224,6 +224,6 @@ def quantize_model(
     adapt(model)
     report = make_report(model, formats, fallbacks, floats)
     vars(model).update(quantization_report=report, is_from_gguf=False)
-    if fallbacks or set(floats.values()) - set(_ASKED):
+    if fallbacks or set(floats.values()) - {_SKIPPED, _NO_EMBEDDING_TYPE}:
         _log.warning("pyquant: %s", report)
     return model

@@ -74,7 +74,7 @@ class QuantizedWeight(Tensor):
         return as_quantized(self.blocks, self.encoding.format, self.encoding.layout)
 
     @property
-    def nbytes(self) -> int:
+    def nbytes(self) -> int:  # type: ignore[override]
         return self.blocks.nbytes
 
     def dequantize(self) -> Tensor:
@@ -108,7 +108,7 @@ class QuantizedWeight(Tensor):
         vars(self).pop("quantized", None)
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight(format={self.format!r}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -128,7 +128,7 @@ class QuantizedWeight(Tensor):
         return QuantizedWeight(parts["blocks"], encoding)
 
     def _stable_hash_for_caching(self) -> str:
-        return f"{tuple(self.shape)} {self.requires_grad} {self.encoding}"
+        return f"{tuple(self.shape)} {self.encoding}"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -145,7 +145,7 @@ class QuantizedWeight(Tensor):
             return _freeze_views(func(*args, **kwargs))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Sees whatever remains, as ATen's operators."""
         if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
             with torch.inference_mode(False):  # a view shares the version counter of its base
@@ -345,6 +345,12 @@ def _refuse_change(*_: Any) -> NoReturn:
     )
 
 
+def _refuse_training(w: Any, requires_grad: bool = True) -> None:
+    """An optimizer would take the weight, and never change it."""
+    if requires_grad:
+        raise RuntimeError("a quantized weight is frozen; to train a layer, name it in quantize_model's skip")
+
+
 def _scale(w: Any, factor: Any, power: int = 1) -> Tensor | None:
     """RWKV, for one, rescales its weights in place when it starts to infer."""
     if not (
@@ -393,6 +399,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.__setitem__: lambda target, *_: _refuse_change() if isinstance(target, QuantizedWeight) else None,
     Tensor.contiguous: lambda w, **_: w,
     Tensor.copy_: _copy,
+    Tensor.requires_grad_: _refuse_training,
+    Tensor.requires_grad.__set__: _refuse_training,  # type: ignore[attr-defined]
     Tensor.mul_: _scale,
     Tensor.div_: lambda w, divisor, **mode: None if mode else _scale(w, divisor, -1),
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]

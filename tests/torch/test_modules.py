@@ -90,6 +90,8 @@ def test_a_weight_refuses_changes_that_it_would_lose():
         lambda w: setattr(w, "data", ones),
         lambda w: torch.add(ones, 1, out=w),
         nn.init.xavier_uniform_,
+        lambda w: w.requires_grad_(),
+        lambda w: setattr(w, "requires_grad", True),
     ]
     for change in changes:
         with pytest.raises(RuntimeError, match="frozen"):
@@ -104,7 +106,7 @@ def test_a_model_changes_dtype_and_shares_memory(make_model):
     expected = model(IDS).logits
     assert model.to(torch.bfloat16)(IDS).logits.dtype == model.lm_head.weight.dtype == torch.bfloat16
     assert model.lm_head.weight is model.get_input_embeddings().weight
-    assert_near(model.float().cpu().share_memory().requires_grad_()(IDS).logits, expected)
+    assert_near(model.float().cpu().share_memory()(IDS).logits, expected)
     with pytest.raises(ValueError, match="CPU"):
         model.to("meta")
 
@@ -241,6 +243,16 @@ def test_a_missing_weight_is_named(make_model, tmp_path, lost):
     model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if k != lost})
     with pytest.raises(ValueError, match=f"no weights for {lost}"):
         load_model(tmp_path)
+
+
+def test_a_model_that_was_quantized_in_part_saves(make_model, tmp_path):
+    model = make_model("mixtral")
+    quantize_model(model.model.layers[1], "q4_0")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="save_original_format=False"):
+        load_model(tmp_path)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert torch.equal(load_model(tmp_path)(IDS).logits, model(IDS).logits)
 
 
 def test_copies_of_a_mixture_of_experts_stand_alone(make_model):

@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import pyquant
@@ -106,3 +107,11 @@ def test_lora_adapters_train_on_top(make_model, tmp_path, kind):
         model.merge_adapter()
     assert_same(model.unload().state_dict(), before)
     assert isinstance(base.lm_head.weight, QuantizedWeight)
+
+
+def test_a_classifier_trains_beside_the_adapters(make_model):
+    peft = pytest.importorskip("peft")
+    base = transformers.LlamaForSequenceClassification(make_model(pad_token_id=0).config)
+    model = peft.get_peft_model(quantize_model(base, "q4_0"), peft.LoraConfig(task_type="SEQ_CLS"))
+    model(IDS, labels=torch.tensor([0, 1])).loss.backward()
+    assert model.score.modules_to_save["default"].weight.grad.abs().sum() > 0
