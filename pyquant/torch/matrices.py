@@ -155,7 +155,7 @@ def _why_float(model: nn.Module, owner: Owner) -> str | None:
     if any(part.startswith("lora_") for part in owner.key.split(".")):
         return "an adapter stays trainable"
     if owner.path.partition(".")[0] in _TASK_HEADS and hasattr(model, "base_model_prefix"):
-        return "a task's head is small, and stays trainable"
+        return "a task's head stays trainable"
     if isinstance(module, Linear | nn.Embedding) and attribute == "weight":
         if not owner.can_be_parameter:
             return "the module computes this weight itself"

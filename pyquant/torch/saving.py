@@ -87,6 +87,8 @@ def _load_quantized(files: list[Path], config: Any, dtype: torch.dtype) -> Any:
     quantized, options, floats = {}, {}, dict(state)
     for owners in find_matrices(empty):
         keys = [owner.key for owner in owners if field_key(owner.key, "format") in state]
+        if not all(owner.is_multiplied_whole for owner in owners):  # packing copies the others
+            state |= {key: state[key].clone() for key in keys if key in state}
         stored = {key: stored_weight(state, key) for key in keys if key in state}
         if keys and not stored:
             raise ValueError(f"there are no weights for {keys[0]}")
@@ -102,7 +104,8 @@ def _load_quantized(files: list[Path], config: Any, dtype: torch.dtype) -> Any:
             f"{type(empty).__name__} has no layer for {min(stray)}; if only a part of the model was given to "
             "quantize_model, save it with save_original_format=False"
         )
-    model = _build(empty, floats, quantized, dtype)
+    # The state maps its files, and the model must not change when they do.
+    model = _build(empty, {name: each.clone() for name, each in floats.items()}, quantized, dtype)
     for key, chosen in options.items():
         weight = model.get_parameter(key)
         if chosen != stored_options({}, key):  # an embedding has no say over the layer that it is tied to

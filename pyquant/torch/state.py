@@ -78,6 +78,7 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> 
     for key, weight in _quantized_parameters(module, prefix).items():
         if key in state and field_key(key, "format") in state:
             encoding = weight.encoding._replace(**stored_options(state, key))
+            state[key] = state[key].clone()  # or an unpacked weight would share the caller's memory
             state[key] = remake_weight(stored_weight(state, key), encoding)
         elif key in state and not isinstance(state[key], QuantizedWeight):
             errors.append(

@@ -18,8 +18,7 @@ from ..quantizing.recipes import fitting_type
 from .experts import is_experts, run_experts
 from .layers import QuantizedEmbedding, QuantizedLinear
 from .matrices import Linear as Linear
-from .matrices import Owner, find_matrices, why_float
-from .matrices import ends_of as ends_of
+from .matrices import Owner, ends_of, find_matrices, why_float
 from .matrices import linear_layers as linear_layers
 from .matrices import weight_of as weight_of
 from .report import make_report
@@ -176,7 +175,7 @@ def quantize_model(
         raise TypeError(f"model must be a torch module, not {type(model).__name__}; load_model opens one")
     groups, head, importance = find_matrices(model), ends_of(model)[1], importance or {}
     everyone = [owner for owners in groups for owner in owners]
-    if all(why_float(model, owners) for owners in groups):
+    if not groups:
         raise ValueError("the model has no linear layers, experts or embeddings to quantize")
     _check_names(everyone, skip, importance, activation_scales or {})
 

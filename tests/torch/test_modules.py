@@ -255,6 +255,15 @@ def test_a_model_that_was_quantized_in_part_saves(make_model, tmp_path):
     assert torch.equal(load_model(tmp_path)(IDS).logits, model(IDS).logits)
 
 
+def test_a_loaded_model_does_not_change_with_its_file(make_model, tmp_path):
+    quantize_model(make_model(), "q4_0").save_pretrained(tmp_path)
+    model, path = load_model(tmp_path), tmp_path / "model.safetensors"
+    expected = model(IDS).logits
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert torch.equal(model(IDS).logits, expected)
+
+
 def test_copies_of_a_mixture_of_experts_stand_alone(make_model):
     model, file = quantize_model(make_model("mixtral"), "q4_0"), io.BytesIO()
     torch.save(model, file)
