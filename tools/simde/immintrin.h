@@ -34,6 +34,8 @@ __attribute__((weak)) unsigned __wrap_pq_cpu_features(void) { return ~0u; }
 DEFINE_CAST(emulated_cvtepi32_epi16, __m512i, int32_t, __m256i, int16_t)
 #define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
 DEFINE_CAST(emulated_cvtepi8_epi32, __m128i, int8_t, __m512i, int32_t)
+#define _mm512_cvtepu8_epi16 emulated_cvtepu8_epi16
+DEFINE_CAST(emulated_cvtepu8_epi16, __m256i, uint8_t, __m512i, uint16_t)
 #define _mm512_cvtpd_ps emulated_cvtpd_ps
 DEFINE_CAST(emulated_cvtpd_ps, __m512d, double, __m256, float)
 #define _mm512_cvtps_pd emulated_cvtps_pd
