@@ -59,7 +59,7 @@ ARCHITECTURES = {
 # A fused multiply-add that the source did not ask for would change the bytes that quantize writes.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 # Only gcc has these passes, which move the steps of a long unrolled kernel around until its registers spill.
-GCC_FLAGS = ["-fno-tree-ter", "-fno-code-hoisting", "-fno-tree-reassoc"]
+GCC_FLAGS = ["-fno-tree-ter", "-fno-code-hoisting", "-fno-tree-reassoc", "-fno-tree-sink"]
 MSVC_FLAGS = ["/std:c11", "/O2", "/fp:precise", "/GL-"]
 
 # CFLAGS comes before the flags above, so it cannot undo them. This comes after, for sanitizers and the like.

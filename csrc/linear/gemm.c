@@ -108,6 +108,7 @@ static void multiply_n_block(const pq_plan *plan, const pq_task *task, size_t ro
     uint8_t *int8_panels = scratch + plan->max_n_block * plan->packed_panel_bytes;
     uint8_t *copy = int8_panels + plan->max_n_block * plan->int8_panel_bytes;
     const bool is_packed = plan->is_packed && rows >= plan->lanes; // the last few rows never are
+    const size_t k_block = task->uses_int8_panels ? plan->int8_k_block : PACK_K_BLOCK;
     weight_block b = {plan,
                       task,
                       row,
@@ -116,7 +117,7 @@ static void multiply_n_block(const pq_plan *plan, const pq_task *task, size_t ro
                       row_step,
                       .is_in_place = is_packed && !task->uses_int8_panels};
     for (; b.column < plan->columns; b.column += b.columns) {
-        b.columns = b.is_in_place ? plan->columns : min_size(task->k_block, plan->columns - b.column);
+        b.columns = b.is_in_place ? plan->columns : min_size(k_block, plan->columns - b.column);
         if (is_packed) {
             b.w = task->w + row * plan->row_bytes + plan->lanes * row_bytes(plan->f, b.column);
             b.w_stride = row_step * plan->row_bytes;

@@ -130,7 +130,7 @@ typedef struct {
     const pq_microkernel *int8_panel_microkernels;
     pq_int8_unpacker *unpack_to_int8;
     int int8_panel_from;
-    int k_block;          // columns; a multiple of MAX_BLOCK
+    int k_block;          // columns, roughly: rows are cut into equal parts
     int int8_panel_bytes; // for MAX_BLOCK columns
     int zero_point;       // of the codes in int8 panels
 } pq_gemm;

@@ -4,8 +4,8 @@
 #include <stdio.h>
 
 enum {
-    MAX_M_BLOCK = 1020,  // tokens; a multiple of every tile's
-    PACK_K_BLOCK = 2048, // columns of ggml's layout to pack at a time, if they are not unpacked to int8 too
+    MAX_M_BLOCK = 1020, // tokens; a multiple of every tile's
+
     L2_BYTES = 1 << 20,
     LARGE_BLOCK = 1536, // bytes of a panel
 };
@@ -34,8 +34,10 @@ static void plan_activations(pq_plan *plan) {
 
 static void plan_scratch(pq_plan *plan, size_t tokens) {
     const pq_gemm *gemm = plan->gemm;
-    const size_t longest = min_size(plan->columns, max_size(gemm->k_block, PACK_K_BLOCK));
-    const size_t int8_blocks = divide_up(min_size(plan->columns, gemm->k_block), MAX_BLOCK);
+    const size_t k_blocks = max_size(1, (plan->columns + gemm->k_block / 2) / gemm->k_block);
+    const size_t int8_blocks = divide_up(plan->columns, k_blocks * MAX_BLOCK);
+    plan->int8_k_block = int8_blocks * MAX_BLOCK;
+    const size_t longest = min_size(plan->columns, max_size(plan->int8_k_block, PACK_K_BLOCK));
     plan->max_n_block = plan->along_rows ? 1 : MAX_TILE_PANELS;
     plan->packed_panel_bytes =
         round_up(plan->lanes * row_bytes(plan->f, longest) + PACK_OVERREAD, CACHE_LINE);
@@ -75,7 +77,6 @@ void pq_plan_task(const pq_plan *plan, pq_task *task) {
                                plan->lanes * plan->f->bytes > LARGE_BLOCK;
     task->n_block =
         next_microkernel(task->microkernels, is_one_stream ? 1 : MAX_TILE_PANELS, task->token_count)->panels;
-    task->k_block = task->uses_int8_panels ? gemm->k_block : PACK_K_BLOCK;
 }
 
 size_t pq_plan_m_block(const pq_plan *plan, size_t tokens, size_t inputs, size_t limit) {

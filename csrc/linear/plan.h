@@ -6,7 +6,10 @@
 #pragma once
 #include "kernels.h"
 
-enum { CACHE_LINE = 64 };
+enum {
+    CACHE_LINE = 64,
+    PACK_K_BLOCK = 2048, // columns of ggml's layout to pack at a time, if they are not unpacked to int8 too
+};
 
 // What holds for all the matrices and tokens of one call.
 typedef struct {
@@ -21,6 +24,8 @@ typedef struct {
     pq_activation_input input;
     size_t x_stride; // bytes from one quantized token to the next
     bool is_gapless; // each token's records follow on from the last one's
+
+    size_t int8_k_block; // columns that are unpacked to int8 at a time
 
     // A worker's scratch: an N-block of packed panels, the same as int8 panels, and one panel's rows.
     size_t packed_panel_bytes, int8_panel_bytes, max_n_block;
@@ -37,7 +42,7 @@ typedef struct {
     // Set by pq_plan_task
     bool uses_int8_panels;
     const pq_microkernel *microkernels;
-    size_t n_block, k_block; // in panels, and in columns
+    size_t n_block; // panels
 } pq_task;
 
 // `w` stands for all the matrices, and none is multiplied by more than `tokens` at once. Returns false if

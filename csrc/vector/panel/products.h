@@ -75,23 +75,32 @@ INLINE void multiply_run(const pq_layout *f, pq_activation_format a, const group
 }
 
 #if HAS_16_BIT_SUMS
-// For a format that splits signs: adds a group's products, times each panel's sub-scale, to `totals`. The
-// sub-scales are as scaled_add takes them. The caller adds the group's start.
-INLINE void multiply_split_group(const pq_layout *f, const group_codes *w, const tile_inputs *x,
-                                 const vi *subs, int panels, int tokens,
-                                 vi totals[MAX_TILE_PANELS][MAX_TILE_TOKENS]) {
+INLINE void multiply_split_panels(const pq_layout *f, const group_codes *w, const tile_inputs *x,
+                                  const vi *subs, int first, int panels, int tokens,
+                                  vi totals[MAX_TILE_PANELS][MAX_TILE_TOKENS]) {
     EACH(step, SLICE / 4) {
         const int word = word_for_step(w, SLICE, 0, step);
         vi codes[MAX_TILE_PANELS];
-        EACH(p, panels) codes[p] = load_codes(f, w, p, word);
+        EACH(p, panels) codes[p] = load_codes(f, w, first + p, word);
         EACH(t, tokens) {
             const vi sizes = i_set(read_u32(input_of(x, t) + 4 * word));
             const vi signs = i_set(read_u32(input_of(x, t) + SLICE + 4 * word));
             EACH(p, panels) {
                 const sums pair = sums_add(sums_start(i_set(0)), sizes, i_xor(codes[p], signs), 0, 127);
-                totals[p][t] = scaled_add(totals[p][t], pair, subs[p]);
+                totals[first + p][t] = scaled_add(totals[first + p][t], pair, subs[first + p]);
             }
         }
     }
+}
+
+// For a format that splits signs: adds a group's products, times each panel's sub-scale, to `totals`. The
+// sub-scales are as scaled_add takes them. The caller adds the group's start.
+INLINE void multiply_split_group(const pq_layout *f, const group_codes *w, const tile_inputs *x,
+                                 const vi *subs, int panels, int tokens,
+                                 vi totals[MAX_TILE_PANELS][MAX_TILE_TOKENS]) {
+    // Looking up two panels' codes in turn needs more registers than there are, and one token gains nothing
+    // by it.
+    const int together = tokens == 1 && f->codebook ? 1 : panels;
+    EACH(i, panels / together) multiply_split_panels(f, w, x, subs, i * together, together, tokens, totals);
 }
 #endif

@@ -43,7 +43,7 @@ static const pq_microkernel float_microkernels[] = {FLOAT_TILES(LIST_MICROKERNEL
 // AMD's cores multiply on only two of their four vector pipes, so light unpacking runs on the others for
 // free.
 INLINE int int8_panel_from(const pq_layout *f) {
-    const bool is_light = !has_sub_scales(f) && f->codes.low.run > 1;
+    const bool is_light = f->codes.low.run > 1 && !(has_sub_scales(f) && f->codes.high.bits);
     return is_light && tuning.int8_panel_from_amd > 0 && pq_cpu_is_amd() ? tuning.int8_panel_from_amd
                                                                          : tuning.int8_panel_from;
 }

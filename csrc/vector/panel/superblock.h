@@ -5,9 +5,6 @@
 #pragma once
 #include "products.h"
 
-#ifndef SUPERBLOCK_UNROLL
-#define SUPERBLOCK_UNROLL(f, panels, tokens) (panels * tokens <= 2 ? 256 : f->group < SLICE ? 128 : 64)
-#endif
 // A block's scales, for one panel. In an int8 panel, as much as the format uses comes before the codes.
 typedef struct {
     vf scale, min_scale;     // the second is negated
@@ -129,7 +126,8 @@ INLINE void finish_block(const pq_layout *f, const superblock_scales *const *sca
 INLINE void packed_superblock_microkernel(const pq_layout *f, const pq_tile *tile, int panels, int tokens) {
     const uint8_t *block = tile->w;
     const size_t stride = tile->w_stride;
-    const int length = SUPERBLOCK_UNROLL(f, panels, tokens);
+    // One token is bound by unpacking, which is cheapest where every shift is a constant.
+    const int length = tokens == 1 ? MAX_BLOCK : tuning.superblock_unroll;
     prefetcher ahead = prefetcher_for(tile, f, MAX_BLOCK);
     tile_inputs x;
     tile_totals y;
@@ -142,8 +140,9 @@ INLINE void packed_superblock_microkernel(const pq_layout *f, const pq_tile *til
         block_sums totals;
         clear_block_sums(totals, panels, tokens);
         EACH(p, length < MAX_BLOCK ? panels : 0) unpack_sub_scales(f, block + p * stride, &scales[p]);
-        ROLLED for (k_unroll at = packed_k_unroll(f, tokens, length); at.start < MAX_BLOCK;
-                    at.start += length) {
+        int end = MAX_BLOCK;
+        if (length < MAX_BLOCK) OPAQUE(end, "r"); // or gcc unrolls a loop of two passes
+        ROLLED for (k_unroll at = packed_k_unroll(f, tokens, length); at.start < end; at.start += length) {
             EACH(g, length / f->group) {
                 group_codes w = {.is_packed = true, .at = at, .column = g * f->group};
                 const vi *subs[MAX_TILE_PANELS];
