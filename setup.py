@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy
 from cffi import FFI
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -142,9 +143,10 @@ def jobs(isas: dict[str, list[str]], only_format: str = "", universal: bool = Fa
     vector = [job for name, flags in isas.items() for job in isa_jobs(name, flags)]
     elsewhere = {UNITS, *(CSRC / folder for folder in ARCHITECTURES)}
     baseline = [Job(path, []) for path in sorted(CSRC.rglob("*.c")) if elsewhere.isdisjoint(path.parents)]
-    # A macro goes only to the files that read it, so that the rest are the same in every kind of build.
+    # A flag goes only to the files that need it, so that the rest are the same in every kind of build.
     macros = {
         "PQ_BUILT_": [f"-DPQ_BUILT_{name}=1" for name in isas],
+        "#include <numpy/": [f"-I{numpy.get_include()}"],
         "PQ_ONLY_FORMAT": [f"-DPQ_ONLY_FORMAT={only_format}"] if only_format else [],
     }
     sized = []

@@ -27,3 +27,17 @@ double pq_dot_float(int isa, const pq_matrix *a, const void *b) {
     if (a->rows != 1) return NAN;
     return dot_in_pieces(format_kernels(isa, a->format)->dot_float, a, NULL, b);
 }
+
+double pq_dot_converted(int isa, const pq_matrix *a, const void *b, pq_dtype dtype) {
+    enum { PIECE = 2048 };
+    _Alignas(64) float floats[PIECE];
+    double sum = 0;
+    for (size_t at = 0; at < a->columns; at += PIECE) {
+        const uint8_t *blocks = (const uint8_t *)a->data + row_bytes(&pq_layouts[a->format], at);
+        const pq_matrix piece = {blocks, a->rows, min_size(PIECE, a->columns - at), a->format, 0};
+        pq_convert(isa, (const uint8_t *)b + at * dtype_bytes(dtype), dtype, piece.columns, floats,
+                   PQ_FLOAT32, 1);
+        sum += pq_dot_float(isa, &piece, floats);
+    }
+    return sum;
+}

@@ -103,12 +103,11 @@ typedef struct {
     int packed_lanes; // 0 for ggml's layout, or the pq_pack_lanes of the ISA that packed it
 } pq_matrix;
 
-// `a` is one row. `b` is as long, in q8_0 or in a's format. To spare Python the time, these three do check
-// that much, and return NaN where it is not so.
+// `a` is one row. `b` is as long, in q8_0 or in a's format. These return NaN where that is not so.
 double pq_dot(int isa, const pq_matrix *a, const pq_matrix *b);
 double pq_dot_float(int isa, const pq_matrix *a, const void *b);
-// The addresses of two NumPy array objects: a contiguous row of uint8, and one of floats.
-double pq_dot_arrays(int isa, int format, uintptr_t blocks, uintptr_t floats);
+// The same for floats of another type, which it converts a piece at a time.
+double pq_dot_converted(int isa, const pq_matrix *a, const void *b, pq_dtype dtype);
 
 // Packing reorders bytes and keeps their number. Two ISAs with equal lanes share a layout; scalar's is 0.
 int pq_pack_lanes(int isa);

@@ -28,13 +28,24 @@ _HOMES = {
 _SUBMODULES = ("testing", "torch")
 
 if TYPE_CHECKING:
+    from . import testing as testing
     from .analysis import error_stats as error_stats
     from .analysis.activations import ActivationStats as ActivationStats
     from .checks import verify as verify
+    from .core.dot import vec_dot as vec_dot
     from .files import load as load
     from .files import save as save
     from .quantizing import quantize_file as quantize_file
     from .testing import compare as compare
+
+    # Made from the list of formats at run time, which a type checker cannot see.
+    vec_dot_q4_0 = vec_dot_q4_1 = vec_dot_q5_0 = vec_dot_q5_1 = vec_dot_q8_0 = vec_dot
+    vec_dot_q2_k = vec_dot_q3_k = vec_dot_q4_k = vec_dot_q5_k = vec_dot_q6_k = vec_dot
+    vec_dot_iq4_nl = vec_dot_iq4_xs = vec_dot_mxfp4 = vec_dot_q2_0 = vec_dot_q4_2 = vec_dot
+    vec_dot_q4_3 = vec_dot_q3_0 = vec_dot_iq1_s = vec_dot_iq1_m = vec_dot_iq2_xxs = vec_dot
+    vec_dot_iq2_xs = vec_dot_iq2_s = vec_dot_iq3_xxs = vec_dot_iq3_s = vec_dot_tq1_0 = vec_dot
+    vec_dot_tq2_0 = vec_dot_q1_0 = vec_dot_nvfp4 = vec_dot
+
 
 __all__ = ["PackedTensor", "QTensor", "__version__", "dequantize", "formats", "isas", "linear", "methods"]
 __all__ += ["pack", "quantize"]
@@ -42,13 +53,17 @@ __all__ += _dots
 __all__ += list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'pyquant' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
     return value
+
+
+if not TYPE_CHECKING:  # which would then accept any misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

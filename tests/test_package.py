@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from pyquant import _native
+from pyquant import _native, formats
 
 PACKAGE = Path(__file__).parents[1] / "pyquant"
 LAYERS = {
@@ -39,7 +39,7 @@ def test_importing_loads_numpy_and_cffi_alone(fresh_python):
         new = set(sys.modules) - before
         print(*(name for name in new if name.split(".")[0] not in sys.stdlib_module_names))
     """).split()
-    allowed = r"_cffi_backend|numpy\..*|pyquant(\.(api|core|_native|version).*)?"
+    allowed = r"_cffi_backend|numpy\..*|pyquant(\.(api|core|_native|_calls|version).*)?"
     assert "pyquant" in loaded and [name for name in loaded if not re.fullmatch(allowed, name)] == []
 
 
@@ -80,3 +80,8 @@ def test_threads_work_beside_torch_whichever_is_imported_first(fresh_python, fir
             assert (pyquant.linear(x, pyquant.quantize(x, "q4_0", threads=2), threads=2).round() == 256).all()
             assert (x @ x == 256).all()
     """)
+
+
+def test_type_checkers_see_the_dot_of_every_format():
+    declared = re.findall(r"vec_dot_(\w+) =", (PACKAGE / "__init__.py").read_text())
+    assert sorted(declared) == sorted(formats())

@@ -1,12 +1,14 @@
 """Compiles the C for macOS and Windows with Zig's clang, warnings as errors. Nothing is linked or run.
 
-macOS is compiled as a universal2 build is: every file, for each of the two slices.
+macOS is compiled as a universal2 build is: every file, for each of the two slices. The Python headers are
+this machine's, which do not suit Windows, so the one file that needs them is left out there.
 """
 
 import os
 import runpy
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +19,7 @@ from building import PROJECT
 SETUP = runpy.run_path(str(PROJECT / "setup.py"))
 # The formats share their vector code, so one format and no optimiser find the same faults far sooner.
 FORMAT, FLAGS = "q4_0", ["-O0", "-Wall", "-Wextra", "-Werror", "-Icsrc"]
+FLAGS += [f"-I{sysconfig.get_path('include')}", "-DPy_LIMITED_API=0x030A0000"]
 
 
 class Target(NamedTuple):
@@ -32,7 +35,7 @@ TARGETS = {
 
 
 def zig_flags(flags: list[str], slice: str) -> list[str]:
-    """The flags that Apple's compiler would use for one slice, as Zig spells them."""
+    """The flags that Apple's compiler would use for one slice, as Zig chunks them."""
     kept, words = [], iter(flags)
     for word in words:
         flag = next(words) if word.startswith("-Xarch_") else word
@@ -55,6 +58,7 @@ def commands(name: str, scratch: Path) -> list[list[str]]:
     return [
         [*zig, *zig_flags(job.flags, target.slice), "-c", str(job.source), "-o", f"{scratch}/{index}.o"]
         for index, job in enumerate(SETUP["jobs"](isas, FORMAT, universal=bool(target.slice)))
+        if target.slice or "<Python.h>" not in job.text()
     ]
 
 

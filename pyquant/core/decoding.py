@@ -8,7 +8,7 @@ from .arrays import FLOAT32, Array, address, check_out, dtype_id, empty, float_d
 from .blocks import Blocks, check_weights, in_ggml_layout
 from .checking import checkable
 from .registry import SCALAR, SCALAR_SLOWDOWN, find_isa
-from .threads import BETWEEN_SIGNALS, spells, thread_count
+from .threads import BETWEEN_SIGNALS, chunks, thread_count
 
 _DECODE_NS = 0.1  # per weight
 
@@ -36,7 +36,7 @@ def dequantize(
     if work < BETWEEN_SIGNALS:
         lib.pq_dequantize(isa_id, spec.id, source, blocks, target, kind, count)
         return out
-    for first, length in spells(blocks, work):
+    for first, length in chunks(blocks, work):
         end = target + first * spec.block_size * wanted.itemsize
         lib.pq_dequantize(isa_id, spec.id, source + first * spec.block_bytes, length, end, kind, count)
     return out

@@ -1,25 +1,19 @@
 """The dot product of one quantized row."""
 
 import math
-import sys
 from typing import Any, Protocol
 
-import numpy as np
-from numpy import nan, ndarray
+from numpy import ndarray
 
 from .._native import lib
 from .arrays import BYTE_ARRAY, FLOAT32, UINT8, as_floats, from_buffer
+from .calls import NO_FORMAT, usual_dot
 from .checking import checkable
 from .decoding import convert
 from .registry import FORMATS, ISA_IDS, Format, find_isa
 from .tensor import QTensor, as_bytes, wrap
 
 _Q8_0 = FORMATS["q8_0"]
-_dot, _dot_float, _dot_arrays = lib.pq_dot, lib.pq_dot_float, lib.pq_dot_arrays
-
-# C reads an array's fields itself, where it is certain how they lie (see ndarray.c).
-_LAYOUT = sys.implementation.name, object.__basicsize__, np.__version__[:2]
-_KNOWN_ARRAY = ndarray if _LAYOUT in (("cpython", 16, "1."), ("cpython", 16, "2.")) else None
 
 
 class Dot(Protocol):
@@ -74,35 +68,29 @@ def _checked_dot(a: Any, b: Any, spec: Format | None, isa: str | None) -> float:
         raise ValueError("a has {} weights but b has {}".format(*lengths))
     if not isinstance(b, QTensor):
         floats = from_buffer(BYTE_ARRAY, convert(b, FLOAT32, isa=isa))
-        return float(_dot_float(isa_id, a._matrix or a._describe(), floats))
+        return float(lib.pq_dot_float(isa_id, a._matrix or a._describe(), floats))
     if b._spec is not _Q8_0 and b._spec is not a._spec:
         raise ValueError(f"b must be floats, q8_0 or {a.format}, not {b.format}")
-    return float(_dot(isa_id, a._matrix or a._describe(), b._matrix or b._describe()))
+    return float(lib.pq_dot(isa_id, a._matrix or a._describe(), b._matrix or b._describe()))
 
 
 def _dot_for(spec: Format | None) -> Dot:
-    format = spec.id if spec else None
+    format = spec.id if spec else NO_FORMAT
 
     def dot(a: Any, b: Any, *, isa: str | None = None) -> Any:
-        # The checks cost more than the sum, so the usual calls skip them. Anything amiss ends up below.
+        # Checking in Python costs more than the sum, so C checks the usual calls, and leaves the rest.
         try:
-            if type(a) is not QTensor:
-                raw = as_bytes(a, "a") if type(a) is bytes else a
-                is_known = spec and type(raw) is type(b) is _KNOWN_ARRAY
-                result = _dot_arrays(ISA_IDS[isa], format, id(raw), id(b)) if is_known else nan
-            elif a._spec is not spec and spec is not None:
-                result = nan
-            elif type(b) is QTensor:
-                result = _dot(ISA_IDS[isa], a._matrix or a._describe(), b._matrix or b._describe())
-            elif type(b) is _KNOWN_ARRAY:
-                result = _dot_arrays(ISA_IDS[isa], format if spec else a._spec.id, id(a._bytes), id(b))
+            if type(a) is QTensor and (a._spec is spec or spec is None):
+                a_format, left = format if spec else a._spec.id, a._bytes
             else:
-                result = nan
-            if result == result:
-                return result
+                a_format, left = format, a if spec else None
+            if type(b) is QTensor:
+                result = usual_dot(ISA_IDS[isa], a_format, left, b._spec.id, b._bytes)
+            else:
+                result = usual_dot(ISA_IDS[isa], a_format, left, NO_FORMAT, b)
         except (KeyError, TypeError):
-            pass
-        return _checked_dot(a, b, spec, isa)
+            result = None
+        return _checked_dot(a, b, spec, isa) if result is None else result
 
     dot.__name__ = dot.__qualname__ = f"vec_dot_{spec.name}" if spec else "vec_dot"
     first = f"one {spec.name} row, as a QTensor or raw bytes" if spec else "a one-row QTensor"
@@ -111,9 +99,9 @@ def _dot_for(spec: Format | None) -> Dot:
 
 
 vec_dot = _dot_for(None)
-vec_dot_q4_0: Dot
+
 _BY_FORMAT = {f"vec_dot_{name}": _dot_for(spec) for name, spec in FORMATS.items()}
 globals().update(_BY_FORMAT)
 
-__all__ = ["vec_dot", "vec_dot_q4_0"]
-__all__ += [name for name in _BY_FORMAT if name not in __all__]
+__all__ = ["vec_dot"]
+__all__ += list(_BY_FORMAT)

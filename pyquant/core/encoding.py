@@ -22,7 +22,7 @@ from .errors import BadValueError, worst_value
 from .methods import find_rule, prepare_importance
 from .registry import SCALAR, SCALAR_SLOWDOWN, Format, FormatLike, find_format, find_isa
 from .tensor import QTensor, wrap
-from .threads import BETWEEN_SIGNALS, spells, thread_count
+from .threads import BETWEEN_SIGNALS, chunks, thread_count
 
 _allocate, _quantize = np.empty, lib.pq_quantize
 
@@ -91,7 +91,7 @@ def quantize(
         rows = size // columns // len(experts)
         kept = ffi.NULL if weights is None else ffi.from_buffer("float[]", weights)
         c_rule = ffi.new("pq_rule *", (rule.method, rule.parameter, kept))
-        for first, length in spells(rows, work / len(experts) / count, 16 * count):
+        for first, length in chunks(rows, work / len(experts) / count, 16 * count):
             block = (expert * rows + first) * blocks
             start = pointer + block * spec.block_size * source.itemsize
             end = target + block * spec.block_bytes

@@ -22,11 +22,12 @@ from .arrays import (
     read_floats,
 )
 from .blocks import Blocks, check_weights, in_ggml_layout
+from .calls import small_linear
 from .checking import checkable
 from .decoding import convert
 from .methods import number
 from .registry import PACK_LANES, SCALAR, find_isa
-from .threads import BETWEEN_SIGNALS, spells, thread_count
+from .threads import WORTH_TWO_THREADS, chunks, thread_count
 
 # Nanoseconds per weight, roughly: to read it, and to multiply it by one token.
 _READ_NS = 0.008
@@ -41,9 +42,7 @@ _ACTIVATIONS = {
     "float32": lib.PQ_KEEP_FLOAT,
 }
 
-# Looked up once, for small calls' sake.
-_DEFAULT = lib.PQ_INT8_PER_BLOCK, 0.0
-_allocate, _linear, _NO_BIAS = np.empty, lib.pq_linear, ffi.NULL
+_SMALL = WORTH_TWO_THREADS / (_READ_NS + _INT8_NS)  # multiplications that surely go on one thread
 
 
 def _activation_mode(activations: str, activation_scale: float | None) -> tuple[int, float]:
@@ -99,7 +98,7 @@ def _runnable_weights(x: object, w: object, isa_id: int) -> Blocks:
 
 def _bias_pointer(bias: Any, shape: tuple[int, ...], isa: str | None) -> tuple[Array | None, Any]:
     if bias is None:
-        return None, _NO_BIAS
+        return None, ffi.NULL
     if type(bias) is not np.ndarray or bias.dtype is not FLOAT32 or not bias.flags.c_contiguous:
         bias = convert(as_floats(bias, "bias"), FLOAT32, isa=isa)
     if bias.shape != shape:
@@ -135,10 +134,13 @@ def linear(
     shape (..., used, n). `x` may then have a row for each of those, as (..., used, k).
     """
     isa_id = find_isa(isa)
-    is_usual = activations == "int8" and activation_scale is None
-    mode, scale = _DEFAULT if is_usual else _activation_mode(activations, activation_scale)
-    if not isinstance(w, Blocks) or (w._lanes and w._lanes != PACK_LANES[isa_id]):
-        w = _runnable_weights(x, w, isa_id)
+    is_usual = activations == "int8" and activation_scale is experts is out is None and isinstance(w, Blocks)
+    if is_usual and (threads is None or (type(threads) is int and threads == 1)):
+        y: Floats | None = small_linear(isa_id, x, w._bytes, w._spec.id, w._lanes, bias, _SMALL)
+        if y is not None:
+            return y
+    mode, scale = _activation_mode(activations, activation_scale)
+    w = _runnable_weights(x, w, isa_id)
     source, kind, pointer = read_floats(x, "x")
     if experts is None:
         shape, tokens, work = _plan(source.shape, w._shape, isa_id, mode)
@@ -147,24 +149,21 @@ def linear(
         shape, tokens = (*ids.shape, w._shape[1]), math.prod(ids.shape[:-1])
         weights = w._shape[1] * w._shape[2]
         work = weights * (min(ids.size, len(w._bytes)) * _READ_NS + ids.size * _token_ns(isa_id, mode))
-    bias, start = (None, _NO_BIAS) if bias is None else _bias_pointer(bias, w._shape[:-1], isa)
-    if out is not None:
-        y = check_out(out, shape, FLOAT32, as_floats(x, "x"), w._bytes, bias)
-    else:
-        y = _allocate(shape, FLOAT32) if tokens < 16 else empty(shape, FLOAT32)
+    bias, start = _bias_pointer(bias, w._shape[:-1], isa)
+    y = (
+        empty(shape, FLOAT32)
+        if out is None
+        else check_out(out, shape, FLOAT32, as_floats(x, "x"), w._bytes, bias)
+    )
 
     count = thread_count(threads, work)
     matrix, target = w._matrix or w._describe(), from_buffer(BYTE_ARRAY, y)
-    if work < BETWEEN_SIGNALS and experts is None:
-        _check_done(_linear(isa_id, matrix, pointer, kind, tokens, mode, scale, start, target, count))
-        return y if shape or out is not None else y[()]
-
     # Each cut reads the weights again, so a mixture of experts is cut less often.
-    for first, length in spells(tokens, work if experts is None else work / 4, _TOKENS_TOGETHER):
+    for first, length in chunks(tokens, work if experts is None else work / 4, _TOKENS_TOGETHER):
         x_at, y_at = pointer + first * (source.nbytes // tokens), target + first * (y.nbytes // tokens)
         rest = x_at, kind, length, mode, scale, start, y_at, count
         if experts is None:
-            _check_done(_linear(isa_id, matrix, *rest))
+            _check_done(lib.pq_linear(isa_id, matrix, *rest))
         else:
             slots, is_per_slot = ids.shape[-1], source.shape[:-1] == ids.shape
             routes = from_buffer("int32_t[]", ids)
@@ -217,7 +216,7 @@ def linear_each(
             described.append((w._matrix or w._describe(), start, from_buffer(BYTE_ARRAY, results[-1])))
             total += work
         count = thread_count(threads, total)
-        for first, length in spells(tokens, total, _TOKENS_TOGETHER):
+        for first, length in chunks(tokens, total, _TOKENS_TOGETHER):
             shifted = [(matrix, start, y + first * (len(y) // tokens)) for matrix, start, y in described]
             x_at = pointer + first * (source.nbytes // tokens)
             c_layers = ffi.new("pq_layer[]", shifted)

@@ -92,7 +92,7 @@ SCALAR_SLOWDOWN = 40  # against a vector path, roughly
 
 _WHY_NOT = {
     lib.PQ_CPU_LACKS_IT: "this CPU lacks it",
-    lib.PQ_COMPILER_LACKED_IT: "the compiler that built pyquant was too old for it",
+    lib.PQ_COMPILER_LACKED_IT: "this build left it out, as one does if its compiler is too old",
     lib.PQ_OTHER_ARCHITECTURE: "it is for another architecture",
 }
 _STATES = {name: lib.pq_isa_status(index) for index, name in enumerate(ALL_ISAS)}

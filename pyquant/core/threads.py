@@ -17,7 +17,7 @@ MAX_THREADS = 256
 
 # Work is counted in nanoseconds on one fast core, roughly. Waking a thread takes tens of microseconds.
 WORTH_A_THREAD = 40_000
-_WORTH_TWO = 2.0 * WORTH_A_THREAD
+WORTH_TWO_THREADS = 2.0 * WORTH_A_THREAD
 # A call returns to Python this often, so that Ctrl-C is seen within a second on a far slower core too.
 BETWEEN_SIGNALS = 4e7
 # A Python thread reserves a stack and a malloc arena of 64 MiB, and glibc briefly maps twice that.
@@ -74,7 +74,7 @@ def default_threads() -> int:
 def thread_count(threads: int | None, work: float) -> int:
     """The threads for `work` nanoseconds of work, given the caller's `threads=`."""
     if threads is None:
-        return 1 if work < _WORTH_TWO else min(default_threads(), int(work / WORTH_A_THREAD))
+        return 1 if work < WORTH_TWO_THREADS else min(default_threads(), int(work / WORTH_A_THREAD))
     if not hasattr(threads, "__index__"):
         raise TypeError(f"threads must be a whole number or None, not {type(threads).__name__}")
     if threads < 1:
@@ -82,7 +82,7 @@ def thread_count(threads: int | None, work: float) -> int:
     return int(threads) if threads < MAX_THREADS else MAX_THREADS
 
 
-def spells(count: int, work: float, multiple: int = 1) -> Iterator[tuple[int, int]]:
+def chunks(count: int, work: float, multiple: int = 1) -> Iterator[tuple[int, int]]:
     """Cuts `count` equal items, `work` in all, into (first, count) runs short enough for Ctrl-C."""
     step = math.ceil(count * min(1, BETWEEN_SIGNALS / max(work, 1)) / multiple) * multiple
     for first in range(0, count, max(step, 1)):

@@ -11,7 +11,7 @@ from ..core.decoding import convert
 from ..core.methods import methods
 from ..core.registry import SCALAR, SCALAR_SLOWDOWN, Format, FormatLike, find_format, find_isa
 from ..core.tensor import QTensor
-from ..core.threads import spells, thread_count
+from ..core.threads import chunks, thread_count
 from .cholesky import Factor, factorise
 from .trials import trials_for
 
@@ -51,7 +51,7 @@ def round_rows(
     work = x.size * (len(trials) * _TRIAL_NS + columns * _FEEDBACK_NS)
     work *= SCALAR_SLOWDOWN if isa_id == SCALAR else 1
     count = thread_count(threads, work)
-    for first, length in spells(len(rows), work / count, _PANEL_ROWS * count):
+    for first, length in chunks(len(rows), work / count, _PANEL_ROWS * count):
         floats = np.require(convert(rows[first : first + length], FLOAT32), requirements="CA")
         if not lib.pq_gptq(
             isa_id, plan, ffi.from_buffer("float[]", floats), length, address(blocks[first:]), count

@@ -10,7 +10,7 @@ MAX_JSON_BYTES = 1 << 24
 MAX_NUMBER = (1 << 31) - 1
 
 # A setting annotated `int` or `float` is positive. These may also be 0 or null, which both read as 0.
-# The second argument is how transformers spells that.
+# The second argument is how transformers chunks that.
 IntOrNull = Annotated[int, None]
 FloatOrNull = Annotated[float, None]
 Count = Annotated[int, 0]
