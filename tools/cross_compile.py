@@ -35,7 +35,7 @@ TARGETS = {
 
 
 def zig_flags(flags: list[str], slice: str) -> list[str]:
-    """The flags that Apple's compiler would use for one slice, as Zig chunks them."""
+    """The flags that Apple's compiler would use for one slice, as Zig writes them."""
     kept, words = [], iter(flags)
     for word in words:
         flag = next(words) if word.startswith("-Xarch_") else word
