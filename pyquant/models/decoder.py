@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from ..core.arrays import Floats
 from . import rope
-from .family import Family, Header
+from .family import SIZE_KEYS, Family, Header
 from .links import Order, Scope, Values, sliced
 from .settings import IntOrNull, checked, refuse
 
@@ -16,11 +16,7 @@ _LEAST_WINDOW = 2047  # Phi-3's, the shortest of the published models that llama
 
 class Decoder(Family):
     keys: ClassVar = {
-        "block_count": "num_hidden_layers",
-        "context_length": "max_position_embeddings",
-        "embedding_length": "hidden_size",
-        "feed_forward_length": "intermediate_size",
-        "attention.head_count": "num_attention_heads",
+        **SIZE_KEYS,
         "attention.head_count_kv": "num_key_value_heads",
         "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     }

@@ -12,6 +12,14 @@ from .settings import checked, for_transformers, refuse, same
 MAX_LAYERS, MAX_EXPERTS = 512, 1024  # llama.cpp's limits
 MAX_TOKENS = 1 << 21  # ours, as a vocabulary is padded to its stated size in memory
 
+SIZE_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+}
+
 # llama.cpp has one GELU, the tanh form, which is within 0.001 of the others.
 _SYNONYMS = {"swish": "silu"} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu")
 

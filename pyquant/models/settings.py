@@ -25,13 +25,18 @@ _WANTED = {
 }
 
 
+def _number(text: str) -> int | float:
+    """JSON has one kind of number, so 2.0 is as good a token's id as 2."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
 def read_json(path: Path, kind: type = dict) -> Any:
     if not path.is_file():
         raise ValueError(f"{path} is missing, or is not a file")
     if path.stat().st_size > MAX_JSON_BYTES:
         raise ValueError(f"{path} is past the limit of {MAX_JSON_BYTES >> 20} MiB for a file of settings")
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes(), parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
     if not isinstance(value, kind):

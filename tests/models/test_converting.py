@@ -89,6 +89,13 @@ def test_the_language_model_is_taken_from_a_multimodal_one(checkpoints, tmp_path
     assert tiny.digest(model) == tiny.digest(models.load(checkpoints(name)))
 
 
+def test_a_config_reads_the_same_however_it_was_saved(altered):
+    folder = altered("llama3")
+    wanted, path = tiny.digest(models.load(folder)), folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)), "utf-16")
+    assert tiny.digest(models.load(folder)) == wanted
+
+
 def test_an_output_layer_that_is_stored_is_used(altered):
     assert "output.weight" in models.load(altered("qwen3", {"lm_head.weight": -EMBEDDING}))
     assert "output.weight" not in models.load(altered("gemma2", {"lm_head.weight": EMBEDDING}))
@@ -148,7 +155,7 @@ YARN = {"rope_type": "yarn", "factor": 2.0}
         ("gemma4-moe", {"per_layer_config": {"0": {"head_dim": 32}}}, "per_layer_config"),
         ("gemma4-moe", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("phi3", {"sliding_window": 16}, "sliding_window is 16"),
-        ("gpt-oss", {"swiglu_limit": 5.0}, "swiglu_limit is 5.0"),
+        ("gpt-oss", {"swiglu_limit": 5.0}, "swiglu_limit is 5,"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("bert", {"tensors": {"classifier.weight": ONES}}, "classifier.weight.* would go unused"),

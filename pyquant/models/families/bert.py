@@ -2,18 +2,14 @@
 
 from typing import Any, ClassVar
 
-from ..family import Family, Header
+from ..family import SIZE_KEYS, Family, Header
 from ..links import Scope
 
 
 class Bert(Family):
     architecture = model_type = "bert"
     keys: ClassVar = {
-        "block_count": "num_hidden_layers",
-        "context_length": "max_position_embeddings",
-        "embedding_length": "hidden_size",
-        "feed_forward_length": "intermediate_size",
-        "attention.head_count": "num_attention_heads",
+        **SIZE_KEYS,
         "attention.layer_norm_epsilon": "layer_norm_eps",
     }
     fixed: ClassVar = {
