@@ -8,4 +8,5 @@
 #define INT8_PANEL_TILES(X, f) X(int8_panel, 2, 2, f)
 #define FLOAT_TILES(X, f) X(float, 2, 8, f) X(float, 2, 4, f) X(float, 2, 2, f) X(float, 4, 1, f)
 
-static const pq_tuning tuning = {.int8_panel_from = 8, .k_block = 1024, .superblock_unroll = 64};
+static const pq_tuning tuning = {
+    .int8_panel_from = 8, .int8_panel_from_costly = 8, .k_block = 1024, .superblock_unroll = 64};

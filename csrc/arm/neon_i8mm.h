@@ -8,6 +8,7 @@
 #define INT8_PANEL_TILES(X, f) X(smmla, 4, 4, f) X(smmla, 4, 2, f)
 #define FLOAT_TILES(X, f)
 
-static const pq_tuning tuning = {.int8_panel_from = 8, .k_block = 1024, .superblock_unroll = 64};
+static const pq_tuning tuning = {
+    .int8_panel_from = 8, .int8_panel_from_costly = 8, .k_block = 1024, .superblock_unroll = 64};
 
 #include "smmla.h"

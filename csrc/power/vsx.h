@@ -100,4 +100,5 @@ INLINE sums sums_add_word(sums s, vi w, four_words x, int word, int step, int ma
 #define INT8_PANEL_TILES(X, f) X(int8_panel, 2, 4, f) X(int8_panel, 2, 2, f)
 #define FLOAT_TILES(X, f) X(float, 2, 8, f) X(float, 2, 2, f) X(float, 2, 1, f)
 
-static const pq_tuning tuning = {.int8_panel_from = 4, .k_block = 1024, .superblock_unroll = 64};
+static const pq_tuning tuning = {
+    .int8_panel_from = 4, .int8_panel_from_costly = 4, .k_block = 1024, .superblock_unroll = 64};

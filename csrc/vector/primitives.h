@@ -98,9 +98,10 @@ enum {
 
 // The numbers that suit an ISA's cores. Each ISA defines one, named `tuning`.
 typedef struct {
-    int int8_panel_from;     // the fewest tokens that repay unpacking weights to int8 once
-    int int8_panel_from_amd; // the same on AMD's cores, for codes in one plane; 0 if it is no different
-    int k_block;             // about how many columns are unpacked to int8 at a time
+    int int8_panel_from;        // the fewest tokens that repay unpacking weights to int8 once
+    int int8_panel_from_costly; // the same where that takes more work: sub-scales, or codes in two planes
+    int int8_panel_from_amd;    // the same on AMD's cores, for codes in one plane; 0 if it is no different
+    int k_block;                // about how many columns are unpacked to int8 at a time
 
     int superblock_unroll; // columns to a loop, where several tokens multiply packed superblocks
 } pq_tuning;

@@ -13,5 +13,8 @@
     X(float, 2, 12, f)                                                                                       \
     X(float, 2, 8, f) X(float, 2, 4, f) X(float, 2, 3, f) X(float, 2, 2, f) X(float, 4, 1, f)
 
-static const pq_tuning tuning = {
-    .int8_panel_from = 18, .int8_panel_from_amd = 48, .k_block = 4096, .superblock_unroll = 32};
+static const pq_tuning tuning = {.int8_panel_from = 18,
+                                 .int8_panel_from_costly = 18,
+                                 .int8_panel_from_amd = 48,
+                                 .k_block = 4096,
+                                 .superblock_unroll = 32};

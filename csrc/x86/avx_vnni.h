@@ -9,4 +9,5 @@
 #define INT8_PANEL_TILES(X, f) X(int8_panel, 2, 6, f) X(int8_panel, 2, 4, f)
 #define FLOAT_TILES(X, f)
 
-static const pq_tuning tuning = {.int8_panel_from = 18, .k_block = 2048, .superblock_unroll = 32};
+static const pq_tuning tuning = {
+    .int8_panel_from = 18, .int8_panel_from_costly = 18, .k_block = 2048, .superblock_unroll = 32};

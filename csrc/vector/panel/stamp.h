@@ -14,6 +14,10 @@
 #define INT8_SUPERBLOCK_UNPACKER unpack_superblocks_to_int8
 #endif
 
+#ifndef PACKED_SUPERBLOCK_TILES
+#define PACKED_SUPERBLOCK_TILES PACKED_TILES
+#endif
+
 #define MICROKERNEL(kind, panels, tokens, name) KERNEL(kind##_##panels##x##tokens, name)
 #define DEFINE_MICROKERNEL(kind, panels, tokens, name)                                                       \
     NOINLINE void MICROKERNEL(kind, panels, tokens, name)(const pq_tile *tile) {                             \
@@ -26,11 +30,12 @@
 #define LIST_SUPERBLOCK_MICROKERNEL(kind, panels, tokens, name)                                              \
     LIST_MICROKERNEL(kind##_superblock, panels, tokens, name)
 
-#define DEFINE_LISTS(TILES, list, name)                                                                      \
+#define DEFINE_LISTS(TILES, SUPERBLOCK_TILES, list, name)                                                    \
     TILES(DEFINE_MICROKERNEL, name)                                                                          \
-    TILES(DEFINE_SUPERBLOCK_MICROKERNEL, name)                                                               \
+    SUPERBLOCK_TILES(DEFINE_SUPERBLOCK_MICROKERNEL, name)                                                    \
     static const pq_microkernel list##_##name[] = {TILES(LIST_MICROKERNEL, name){0}};                        \
-    static const pq_microkernel list##_superblock_##name[] = {TILES(LIST_SUPERBLOCK_MICROKERNEL, name){0}};
+    static const pq_microkernel list##_superblock_##name[] = {                                               \
+        SUPERBLOCK_TILES(LIST_SUPERBLOCK_MICROKERNEL, name){0}};
 
 // The float microkernels read the format at run time, so one copy serves all.
 #define DEFINE_FLOAT_MICROKERNEL(kind, panels, tokens, name)                                                 \
@@ -43,9 +48,9 @@ static const pq_microkernel float_microkernels[] = {FLOAT_TILES(LIST_MICROKERNEL
 // AMD's cores multiply on only two of their four vector pipes, so light unpacking runs on the others for
 // free.
 INLINE int int8_panel_from(const pq_layout *f) {
-    const bool is_light = f->codes.low.run > 1 && !(has_sub_scales(f) && f->codes.high.bits);
-    return is_light && tuning.int8_panel_from_amd > 0 && pq_cpu_is_amd() ? tuning.int8_panel_from_amd
-                                                                         : tuning.int8_panel_from;
+    const bool is_light = f->codes.low.run > 1 && !f->codes.high.bits;
+    if (is_light && tuning.int8_panel_from_amd > 0 && pq_cpu_is_amd()) return tuning.int8_panel_from_amd;
+    return has_sub_scales(f) || !is_light ? tuning.int8_panel_from_costly : tuning.int8_panel_from;
 }
 
 // A pq_gemm for int8 activations, with a scale for each `block` columns.
@@ -84,8 +89,8 @@ INLINE pq_gemm float_gemm_of(pq_gemm per_32) {
     NOINLINE void KERNEL(unpack_superblocks, name)(const uint8_t *panel, size_t columns, uint8_t *out) {     \
         INT8_SUPERBLOCK_UNPACKER(LAYOUT(name), panel, columns, out);                                         \
     }                                                                                                        \
-    DEFINE_LISTS(PACKED_TILES, packed, name)                                                                 \
-    DEFINE_LISTS(INT8_PANEL_TILES, int8_panel, name)                                                         \
+    DEFINE_LISTS(PACKED_TILES, PACKED_SUPERBLOCK_TILES, packed, name)                                        \
+    DEFINE_LISTS(INT8_PANEL_TILES, INT8_PANEL_TILES, int8_panel, name)                                       \
     static const pq_microkernel one_token_##name[] = {LIST_MICROKERNEL(packed, 1, 1, name){0}};              \
     INLINE void set_##name(pq_format_kernels *kernels) {                                                     \
         const pq_layout *f = LAYOUT(name);                                                                   \

@@ -50,7 +50,7 @@ INLINE prefetcher prefetcher_for(const pq_tile *tile, const pq_layout *f, int co
 
 // A tile on int8 panels is one of several that share the prefetching, so its share for `columns` is small.
 INLINE void prefetch_share(prefetcher *ahead, int columns, int panels) {
-    EACH(p, panels) prefetch_bytes(ahead->at + p * ahead->stride, columns * LANES / 4);
+    EACH(p, panels) prefetch_bytes(ahead->at + p * ahead->stride, max_int(columns * LANES / 4, 4 * columns));
     ahead->at += ahead->step;
 }
 
