@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import pyquant
-from bench.machine import race
 from bench.sweep import DTYPES, LAYOUTS
+from pyquant.checks.clock import race
 from pyquant.cli.output import print_table
 from pyquant.core.arrays import float_dtype
 

@@ -1,4 +1,4 @@
-"""Floor 2: error statistics and comparison."""
+"""Error statistics and comparison."""
 
 from .errors import ErrorStats, error_stats
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.arrays import Array
-from .operands import Operand, cuts, take
+from .operands import Operand, as_float64
+from .scan import chunk_pairs
 
 _CHUNK = 1 << 15  # values; the float64 temporaries stay in cache
 
@@ -49,9 +50,9 @@ def _distribution(x: Array, logits: bool) -> tuple[Array, Array]:
 
 def agreement(a: Operand, b: Operand, logits: bool) -> Agreement:
     total, columns = Agreement(), a.shape[-1] if a.shape else 1
-    for index in cuts(a.shape, max(_CHUNK, columns)):
+    for pair in chunk_pairs(a, b, max(_CHUNK, columns)):
         with np.errstate(all="ignore"):
-            x, y = (np.asarray(take(side, index), np.float64).reshape(-1, columns) for side in (a, b))
+            x, y = (as_float64(side).reshape(-1, columns) for side in pair)
             (p, log_p), (q, log_q) = _distribution(x, logits), _distribution(y, logits)
             gaps = np.where(p == 0, 0, log_p - log_q)
             kl = np.maximum(np.einsum("ij,ij->i", p, gaps) / p.sum(axis=1), 0)

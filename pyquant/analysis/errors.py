@@ -11,10 +11,11 @@ import numpy as np
 
 from .._native import ffi, lib
 from ..core.arrays import DTYPE_IDS, Array
+from ..core.errors import worst_value
 from ..core.registry import find_isa
 from ..core.threads import thread_count
-from .operands import CHUNK, Operand, as_operand, place
-from .scan import SCAN_NS, Source, Totals, chunks, cosine, in_range, ratio
+from .operands import CHUNK, Tensor, as_float64, as_operand, unravel
+from .scan import SCAN_NS, Source, Totals, chunk_pairs, cosine, in_range, ratio
 
 MEASURES = ("rmse", "mse", "max_error", "p95", "median", "relative_rmse", "cosine")
 
@@ -120,7 +121,9 @@ def error_stats(x: Any, q: Any, *, threads: int | None = None) -> ErrorStats:
     copied = any(
         isinstance(s, np.ndarray) and not (s.flags.c_contiguous and s.dtype in DTYPE_IDS) for s in (a, b)
     )
-    for chunk in chunks(a, b, CHUNK if copied else 4 * CHUNK):  # fewer chunks wake the threads less often
+    for chunk in chunk_pairs(
+        a, b, CHUNK if copied else 4 * CHUNK
+    ):  # fewer chunks wake the threads less often
         first, second = map(Source, chunk)
         start = totals.size
         totals.add(lib.pq_count_errors(isa, first.c, second.c, chunk[0].size, pointer, count), chunk[0].size)
@@ -145,12 +148,9 @@ def _gather(histograms: Array, totals: Totals) -> tuple[int, Array]:
     return start + unused, bins[unused:].copy()
 
 
-def _refuse(chunk: tuple[Operand, Operand], start: int, shape: tuple[int, ...]) -> None:
+def _refuse(chunk: tuple[Tensor, Tensor], start: int, shape: tuple[int, ...]) -> None:
     for name, side in zip("xq", chunk, strict=True):
-        values = np.asarray(side).reshape(-1)
-        with np.errstate(invalid="ignore"):
-            for at in np.flatnonzero(~np.isfinite(values))[:1]:
-                where = list(place(start + at, shape))
-                raise ValueError(
-                    f"{name}{where} is {values[at]}; pyquant.compare takes values that are not finite"
-                )
+        values = as_float64(side).reshape(-1)
+        if not math.isfinite(value := values[at := worst_value(values)]):
+            where = list(unravel(start + at, shape))
+            raise ValueError(f"{name}{where} is {value}; pyquant.compare takes values that are not finite")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .pair import PairReport
 
-Counter = str | int | None  # the word before a number, or which of a name's numbers it is, from 0
+WhichNumber = str | int | None  # the word before a number, or which of a name's numbers it is, from 0
 
 _STEP_WORDS = {"token", "tokens", "tok", "step", "t", "pos", "position"}
 _LAYER_WORDS = {"layer", "layers", "blk", "block", "blocks", "h", "l"}
@@ -19,7 +19,7 @@ JUMP = 100  # times the error that came before
 _FIRST_ERROR = 1e-4  # stands for what came before the first pair
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     step: int | None
     layer: int | None
     others: tuple[int, ...]
@@ -32,14 +32,14 @@ class _Name:
         self.numbers = [int(digits) for digits in self.parts[1::2]]
         self.words = [["", *re.findall("[a-z]+", text.lower())][-1] for text in self.parts[:-1:2]]
 
-    def find(self, counter: Counter, usual: set[str]) -> int | None:
-        if isinstance(counter, int):
-            return counter % len(self.numbers) if -len(self.numbers) <= counter < len(self.numbers) else None
-        wanted = usual if counter is None else _Name(f"{counter}0").words[-1:]
+    def find(self, which: WhichNumber, usual: set[str]) -> int | None:
+        if isinstance(which, int):
+            return which % len(self.numbers) if -len(self.numbers) <= which < len(self.numbers) else None
+        wanted = usual if which is None else _Name(f"{which}0").words[-1:]
         return next((at for at, word in enumerate(self.words) if word in wanted), None)
 
 
-def _locate(names: Iterable[str], step: Counter, layer: Counter) -> dict[str, Place]:
+def _locate(names: Iterable[str], step: WhichNumber, layer: WhichNumber) -> dict[str, Position]:
     parsed = {name: _Name(name) for name in names}
     steps = {name: p.find(step, _STEP_WORDS) for name, p in parsed.items()}
     layers = {name: p.find(layer, _LAYER_WORDS) for name, p in parsed.items()}
@@ -71,32 +71,34 @@ def _locate(names: Iterable[str], step: Counter, layer: Counter) -> dict[str, Pl
             if any(map(implied, parsed)):
                 found.update({name: spare.pop(0) for name, spare in free.items() if spare})
 
-    places = {}
+    positions = {}
     for name, p in parsed.items():
         counted = (steps[name], layers[name], *free[name])
         kind = "".join("*" if at % 2 and at // 2 in counted else part for at, part in enumerate(p.parts))
         step_number, layer_number = (None if at is None else p.numbers[at] for at in counted[:2])
-        places[name] = Place(step_number, layer_number, tuple(p.numbers[at] for at in free[name]), kind)
-    return places
+        positions[name] = Position(step_number, layer_number, tuple(p.numbers[at] for at in free[name]), kind)
+    return positions
 
 
-def execution_order(names: Iterable[str], step: Counter = None, layer: Counter = None) -> dict[str, Place]:
+def execution_order(
+    names: Iterable[str], step: WhichNumber = None, layer: WhichNumber = None
+) -> dict[str, Position]:
     """By step, then by layer, and then as given."""
     for option, given in (("step", step), ("layer", layer)):
         if not isinstance(given, str | int | None):
             raise TypeError(f"{option} is a word or a position, not {type(given).__name__}")
-    places = _locate(names, step, layer)
+    positions = _locate(names, step, layer)
 
     def moment(name: str) -> list[float]:
         edge = -1 if _COMES_FIRST.search(name) else math.inf
-        return [edge if number is None else number for number in places[name][:2]]
+        return [edge if number is None else number for number in positions[name][:2]]
 
     # Names that differ only in further numbers, such as experts, keep their slots and fill them in order.
     waiting = defaultdict(list)
-    for name in sorted(places, key=lambda name: places[name].others, reverse=True):
-        waiting[places[name]._replace(others=())].append(name)
-    ordered = [waiting[places[slot]._replace(others=())].pop() for slot in sorted(places, key=moment)]
-    return {name: places[name] for name in ordered}
+    for name in sorted(positions, key=lambda name: positions[name].others, reverse=True):
+        waiting[positions[name]._replace(others=())].append(name)
+    ordered = [waiting[positions[slot]._replace(others=())].pop() for slot in sorted(positions, key=moment)]
+    return {name: positions[name] for name in ordered}
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def error_of(pair: PairReport) -> float:
     return math.inf if pair.garbage_rows.count else pair.relative_l2
 
 
-def find_divergence(pairs: Mapping[str, PairReport], places: Mapping[str, Place]) -> Divergence | None:
+def find_divergence(pairs: Mapping[str, PairReport], positions: Mapping[str, Position]) -> Divergence | None:
     """The first pair whose error jumps or, with no jump, the first that fails. None if all pass.
 
     Rounding grows with depth, so a tensor is held against itself at earlier steps. One with no such past is
@@ -120,9 +122,9 @@ def find_divergence(pairs: Mapping[str, PairReport], places: Mapping[str, Place]
     failed = next((name for name, pair in compared.items() if not pair.ok), None)
     if failed is None:
         return None
-    worst: dict[Place | None, tuple[float, str]] = {}  # by tensor, and under None of all
+    worst: dict[Position | None, tuple[float, str]] = {}  # by tensor, and under None of all
     for name, pair in compared.items():
-        error, tensor = error_of(pair), places[name]._replace(step=None)
+        error, tensor = error_of(pair), positions[name]._replace(step=None)
         usual, before = worst.get(tensor) or worst.get(None) or (_FIRST_ERROR, None)
         if error > max(pair.precision, JUMP * usual):
             return Divergence(name, True, before)

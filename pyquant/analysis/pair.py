@@ -8,12 +8,18 @@ from typing import Any
 import numpy as np
 
 from .._native import ffi, lib
+from ..core.arrays import Array
+from ..core.registry import FORMATS
+from ..core.tensor import QTensor
 from .distributions import Agreement, agreement
-from .operands import Operand, place, take, type_name
-from .report import Report
+from .honest import Quantization, typical_error, underflow
+from .marks import Mark, overview
+from .operands import Operand, Tensor, as_float64, type_name, unravel, view
+from .report import Verdict
 from .rows import RowFinder, Rows
-from .scan import Totals, add_up, chunks, correlation, cosine, in_range, judge, ratio
-from .tolerance import Tolerance, coarser, find_tolerance, noise
+from .scan import Totals, add_up, chunk_pairs, correlation, cosine, in_range, judge, ratio
+from .suspects import Suspects
+from .tolerance import Tolerance, as_numpy, cancellation_noise, default_share, for_floats
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Criteria:
     logits: bool = False
     probabilities: bool = False
     threads: int | None = None
+    is_calibrated: bool = False  # from the metadata of either side
 
     def __post_init__(self) -> None:
         check_number("rtol", self.rtol, 0, 1e100)
@@ -58,15 +65,18 @@ class Side:
 
 
 @dataclass(repr=False)
-class PairReport(Report):
+class PairReport(Verdict):
     """Places where either side is a NaN or an infinity are counted, and left out of the other measures."""
 
     expected: Side = field(default_factory=Side)
     actual: Side = field(default_factory=Side)
     comparable: bool = True
     faults: list[str] = field(default_factory=list)  # why it failed, or could not be compared
+    marks: list[str] = field(default_factory=list)  # the kinds of fault that a block format showed
     tolerance: str = ""
-    precision: float = 0.0  # the default tolerance for these types, whether or not it was used
+    precision: float = 0.0  # the relative L2 error that these types explain
+    error_ratio: float | None = None  # a block format's error, over that of honest quantizing
+    correlated_error: bool = False  # far over the honest error, but in the way that GPTQ's is
     identical: bool = False
     max_abs_diff: float = math.nan
     max_at: tuple[int, ...] = ()
@@ -112,6 +122,11 @@ class PairReport(Report):
                 f"relative L2 error {self.relative_l2:.3g}, cosine {self.cosine:.6f}, "
                 f"correlation {self.correlation:.6f}"
             )
+        if self.correlated_error:
+            lines.append(
+                f"the error is {self.error_ratio:.3g} times that of plain rounding, and is correlated "
+                "across columns, as GPTQ and calibration leave it"
+            )
         return lines + ([str(self.agreement)] if self.agreement else [])
 
 
@@ -122,21 +137,26 @@ def compare_pair(a: Operand, b: Operand, criteria: Criteria) -> PairReport:
         hint = f"; one may need {cure}" if a.size == b.size else ""
         report.comparable, report.faults = False, [f"expected has shape {a.shape} and actual {b.shape}{hint}"]
         return report
-    coarse = coarser(a, b)
-    tolerance = find_tolerance(coarse, criteria.rtol, criteria.atol)
-    if criteria.exact:
-        tolerance = Tolerance("exact")
-    elif criteria.min_correlation is not None and criteria.rtol is None and criteria.atol is None:
-        tolerance = Tolerance(f"min_correlation={criteria.min_correlation}", math.inf)
-    report.tolerance, report.precision = tolerance.text, coarse.share
-
-    totals = _judge_rows(a, b, tolerance, criteria, report)
+    quantization = _as_quantization(a, b)
+    tolerance = _find_tolerance((report.expected.type, report.actual.type), quantization, criteria)
+    report.tolerance = tolerance.text
+    with np.errstate(all="ignore"):  # NaNs and zeros are expected in the statistics of a broken tensor
+        is_default = criteria.rtol is criteria.atol is criteria.min_correlation is None and not criteria.exact
+        if quantization and is_default and a.size:
+            totals, marks = _judge_quantization(a, b, quantization, tolerance, criteria, report)
+        else:
+            totals, marks = _judge_rows(a, b, tolerance, criteria, report), []
     _measure(a, b, totals, report)
-    share = tolerance.of_mean or tolerance.of_row
-    if report.failing_rows.count and totals.max_failing <= noise(a, share):
+    may_be_noise = report.failing_rows.count and not quantization
+    if may_be_noise and totals.max_failing <= cancellation_noise(a, tolerance.of_mean):
         report.failing_rows = Rows()
     report.identical = report.expected.type == report.actual.type and not totals.bytes_differ
-    report.faults = _row_faults(report, criteria) or _other_faults(report, criteria, tolerance)
+    report.marks = [mark.kind for mark in marks]
+    report.faults = list(map(str, marks)) + _row_faults(report, criteria) or _inexact(report, criteria)
+    if not quantization:
+        report.precision = max(default_share(report.expected.type), default_share(report.actual.type))
+    elif report.ok:
+        report.precision = report.relative_l2
     if criteria.min_correlation is not None and report.correlation < criteria.min_correlation:
         report.faults.append(f"the correlation is {report.correlation:.6f}, under {criteria.min_correlation}")
     if criteria.logits or criteria.probabilities:
@@ -144,37 +164,99 @@ def compare_pair(a: Operand, b: Operand, criteria: Criteria) -> PairReport:
     return report
 
 
+def _as_quantization(a: Operand, b: Operand) -> Quantization | None:
+    """The pair as a source and its quantized copy, if a side is in a block format. Two are ranked by error."""
+    for source, quantized in ((a, b), (b, a)):
+        spec, other = FORMATS.get(type_name(quantized)), type_name(source)
+        if spec and (other not in FORMATS or typical_error(other) <= typical_error(spec.name)):
+            return Quantization(source, quantized, spec)
+    return None
+
+
+def _find_tolerance(
+    types: tuple[str, str], quantization: Quantization | None, criteria: Criteria
+) -> Tolerance:
+    rtol, atol = criteria.rtol, criteria.atol
+    if criteria.exact:
+        return Tolerance("exact")
+    if atol is not None or rtol == 0:
+        return as_numpy(rtol, atol)
+    if rtol is None and criteria.min_correlation is not None:
+        return Tolerance(f"min_correlation={criteria.min_correlation}", math.inf)
+    if not quantization:
+        return for_floats(types, rtol)
+    if rtol is not None:
+        return Tolerance(f"rtol={rtol:g}", 2 * underflow(quantization.spec), of_row=rtol)
+    # This stops garbage alone. The rest is left to the marks.
+    return Tolerance(f"what honest {quantization.spec.name} leaves", atol=1.0, of_row=100.0)
+
+
+def _judge_quantization(
+    a: Operand,
+    b: Operand,
+    quantization: Quantization,
+    tolerance: Tolerance,
+    criteria: Criteria,
+    report: PairReport,
+) -> tuple[Totals, list[Mark]]:
+    whole = overview(quantization._replace(is_calibrated=criteria.is_calibrated))
+    report.error_ratio, report.correlated_error = float(whole.sample.error_ratio[0]), whole.is_correlated
+    suspects = None if whole.is_all_faulty else Suspects(whole, source_is_first=quantization.source is a)
+    totals = _judge_rows(a, b, tolerance, criteria, report, suspects)
+    return totals, whole.marks + (suspects.marks() if suspects else [])
+
+
 def _judge_rows(
-    a: Operand, b: Operand, tolerance: Tolerance, criteria: Criteria, report: PairReport
+    a: Operand,
+    b: Operand,
+    tolerance: Tolerance,
+    criteria: Criteria,
+    report: PairReport,
+    suspects: Suspects | None = None,
 ) -> Totals:
-    limits = ffi.new("pq_tolerance *", (*tolerance[1:5], bool(criteria.equal_nan or criteria.exact)))
+    limits = ffi.new("pq_tolerance *", (*tolerance[1:], bool(criteria.equal_nan or criteria.exact)))
     totals, columns = Totals(), a.shape[-1] if a.shape else 1
     failing, garbage = RowFinder(a.shape), RowFinder(a.shape)
     worst_error, worst_row, carried = 0.0, 0, 0.0
-    for x, y in chunks(a, b):
-        first, into_row = divmod(totals.size, columns)
-        errors, verdicts = judge(x, y, limits, totals, criteria.threads)
+    for x, y in chunk_pairs(a, b):
+        start, (first, into_row) = totals.size, divmod(totals.size, columns)
+        group_sums = np.empty((3, x.size // suspects.group), np.float32) if suspects else None
+        errors, verdicts = judge(x, y, limits, totals, criteria.threads, group_sums)
         errors[0] = carried = float(errors[0]) + (carried if into_row else 0.0)
         row = int(errors.argmax())
         if errors[row] > worst_error:
             worst_error, worst_row = errors[row], first + row
+        wrong = np.zeros(0, int)
+        if suspects and group_sums is not None:
+            wrong = suspects.examine(x, y, start, group_sums)
+        elif (unequal := _unequal_past_float64(x, y)).size:
+            totals.bytes_differ = True
+            wrong = wrong if any(tolerance[1:]) else unequal
+        if wrong.size:
+            verdicts[wrong] = np.maximum(verdicts[wrong], lib.PQ_PAST_TOLERANCE)
+            totals.max_failing = math.inf
         if totals.max_failing:
             failing.add(first + np.flatnonzero(verdicts == lib.PQ_PAST_TOLERANCE))
             garbage.add(first + np.flatnonzero(verdicts == lib.PQ_GARBAGE))
-    totals.bytes_differ = totals.bytes_differ or _differ_past_float64(a, b)
     report.failing_rows, report.garbage_rows = failing.result(), garbage.result()
     if a.size:
-        report.worst_row = place(worst_row, a.shape[:-1])
-        worst = take(a, report.worst_row), take(b, report.worst_row)
+        report.worst_row = unravel(worst_row, a.shape[:-1])
+        worst = view(a, report.worst_row), view(b, report.worst_row)
         sums = (add_up(*worst) if a.size > columns else totals).sums
         report.expected.worst_row_sum, report.actual.worst_row_sum = sums[lib.PQ_SUM_A], sums[lib.PQ_SUM_B]
     return totals
 
 
-def _differ_past_float64(a: Operand, b: Operand) -> bool:
-    """C sees 64-bit integers as float64, which holds only 53 of their bits."""
-    wide = all(isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.itemsize == 8 for x in (a, b))
-    return wide and not all(np.array_equal(x, y) for x, y in chunks(a, b))
+def _unequal_past_float64(x: Tensor, y: Tensor) -> Array:
+    """The rows in which 64-bit integers differ. C sees them as float64, which holds only 53 of their bits."""
+    if isinstance(x, QTensor) or isinstance(y, QTensor) or "int64" not in type_name(x) + type_name(y):
+        return np.zeros(0, int)
+    # Where the float64 values are equal, so are the high bits. Elsewhere C has seen the difference.
+    low_bits = [
+        side.astype(np.uint64) & np.uint64(0xFFFF) if side.dtype.kind in "iub" else as_float64(side) % 0x10000
+        for side in (x, y)
+    ]
+    return np.flatnonzero(np.atleast_1d(low_bits[0] != low_bits[1]).any(axis=-1))
 
 
 def _measure(a: Operand, b: Operand, totals: Totals, report: PairReport) -> None:
@@ -185,7 +267,7 @@ def _measure(a: Operand, b: Operand, totals: Totals, report: PairReport) -> None
         side.rms = sides.root_mean(lib.PQ_SUM_AA + index, index)
         side.nans, side.infinities = totals.nans[index], totals.infinities[index]
         side.at_max = totals.max_values[index]
-    report.max_abs_diff, report.max_at = totals.max_diff, place(totals.max_at, a.shape) if a.size else ()
+    report.max_abs_diff, report.max_at = totals.max_diff, unravel(totals.max_at, a.shape) if a.size else ()
     report.mean_abs_diff = differences.mean(lib.PQ_SUM_D)
     report.relative_l2 = ratio(differences.root_mean(lib.PQ_SUM_DD), report.expected.rms)
     report.cosine, report.correlation = cosine(sides), correlation(a, b, sides)
@@ -205,30 +287,29 @@ def _row_faults(report: PairReport, criteria: Criteria) -> list[str]:
         kinds = {"NaN": a.nans + b.nans, "infinity": a.infinities + b.infinities}
         kinds[f"values as large as {largest:.3g}"] = report.max_abs_diff > 1e3
         faults.append(f"garbage ({', '.join(filter(kinds.get, kinds))}){which(report.garbage_rows)}")
-        if not report.failing_rows.count and report.garbage_rows.count < total:
+        if not (report.failing_rows.count or report.marks) and report.garbage_rows.count < total:
             faults.append(f"the other rows are within tolerance ({report.tolerance})")
         if a.nans and a.nans == b.nans and not (criteria.equal_nan or criteria.exact):
             faults.append("both sides hold NaN; equal_nan lets them pass where they agree")
     if report.failing_rows.count:
         what = "not bit-identical" if criteria.exact else f"past tolerance ({report.tolerance})"
         faults.append(what + which(report.failing_rows))
+        if not report.max_abs_diff:
+            faults.append("integers too large for float64 differ in their last digits")
         factor = math.copysign(ratio(b.rms, a.rms), report.cosine)
         unexplained = math.sqrt(1 - report.cosine**2)  # the share of actual that no factor accounts for
-        if abs(factor - 1) > 0.01 and unexplained < min(0.45, abs(1 - ratio(1, factor)) / 3):
+        if (
+            not report.marks
+            and abs(factor - 1) > 0.01
+            and unexplained < min(0.45, abs(1 - ratio(1, factor)) / 3)
+        ):
             faults.append(f"actual is about {factor:.3g} times expected")
     return faults
 
 
-def _other_faults(report: PairReport, criteria: Criteria, tolerance: Tolerance) -> list[str]:
-    """What can be wrong though every row passes."""
-    a, b, limit = report.expected, report.actual, tolerance.of_tensor
-    if limit is not None and a.rms and report.relative_l2 > limit + tolerance.atol / a.rms:
-        return [f"past tolerance as a whole: the relative L2 error is over {limit:g}"]
-    if report.identical:
+def _inexact(report: PairReport, criteria: Criteria) -> list[str]:
+    if report.identical or not criteria.exact:
         return []
-    if "int64" in a.type and a.type == b.type and not (tolerance.atol or tolerance.rtol):
-        return ["integers too large for float64 differ in their last digits"]
-    if criteria.exact:
-        cause = "stored differently, as 0 and -0 are" if a.type == b.type else f"{a.type} became {b.type}"
-        return [f"not bit-identical: the values are equal, but {cause}"]
-    return []
+    a, b = report.expected.type, report.actual.type
+    cause = "stored differently, as 0 and -0 are" if a == b else f"{a} became {b}"
+    return [f"not bit-identical: the values are equal, but {cause}"]

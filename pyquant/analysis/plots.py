@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.encoding import quantize
+from ..core.registry import FORMATS
 from ..core.text import printable
 from ..plotting import PlotPath, figure
+from .honest import quantize_plainly
+from .operands import Operand, as_float64, load, view
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,10 +44,10 @@ def _limits(pairs: Mapping[str, PairReport]) -> tuple[float, float]:
 def plot_comparison(report: SetReport, path: PlotPath) -> None:
     """Layer by step for each kind of tensor that has both; below those, every pair in order."""
     grids: dict[str, dict[tuple[int, int], str]] = {}
-    for name, (step, layer, _, kind) in report.places.items():
+    for name, (step, layer, _, kind) in report.positions.items():
         if step is not None and layer is not None:
             grids.setdefault(kind, {}).setdefault((layer, step), name)
-    first = report.places[report.first_divergence].kind if report.first_divergence else None
+    first = report.positions[report.first_divergence].kind if report.first_divergence else None
     kinds = sorted(grids, key=lambda kind: kind != first)[:_PANELS]
     columns = max(1, min(len(kinds), 2))
     rows = math.ceil(len(kinds) / columns)
@@ -96,26 +97,26 @@ def _in_order(axes: Axes, report: SetReport) -> None:
     axes.legend(loc="lower right")
 
 
-def plot_survey(result: Survey, name: str, x: Array, path: PlotPath) -> None:
+def plot_survey(result: Survey, name: str, x: Operand, path: PlotPath) -> None:
     """Error by layer, its distribution, the use of each code, and a corner of the tensor `x`."""
     with figure(path, 14, 8) as drawing:
         top, bottom = drawing.subfigures(2, squeeze=False)[:, 0]
         by_layer, spread, codes = top.subplots(1, 3)
-        for index, choice in enumerate(result.choices):
-            if (total := result.totals.get(choice)) is None:
+        for index, setting in enumerate(result.settings):
+            if (total := result.totals.get(setting)) is None:
                 continue
-            style = {"color": f"C{index}", "label": str(choice)}
+            style = {"color": f"C{index}", "label": str(setting)}
             if result.layers:
-                errors = {n: s.relative_rmse for (c, n), s in result.layers.items() if c == choice}
+                errors = {n: s.relative_rmse for (c, n), s in result.layers.items() if c == setting}
             else:
                 found = enumerate(result.tensors.values())
-                errors = {n: own[choice]["relative_rmse"] for n, own in found if choice in own}
+                errors = {n: own[setting]["relative_rmse"] for n, own in found if setting in own}
             by_layer.plot(*np.reshape(sorted(errors.items()), (-1, 2)).T, ".-", **style)
             counts, edges = total.histogram(4)
             spread.plot(
                 (edges[1:-1] + edges[2:]) / 2, counts[1:] / total.count / np.diff(np.log2(edges[1:])), **style
             )
-            use = result.codes[choice]
+            use = result.codes[setting]
             codes.plot(np.linspace(0, 1, use.size), use / use.mean(), ".-", **style)
         by_layer.set(title="Error", xlabel="layer" if result.layers else "tensor", ylabel="relative RMSE")
         by_layer.set_ylim(0, 1.05 * by_layer.get_ylim()[1])
@@ -128,12 +129,14 @@ def plot_survey(result: Survey, name: str, x: Array, path: PlotPath) -> None:
         _tensor_images(bottom, result, name, x)
 
 
-def _tensor_images(drawing: Figure, result: Survey, name: str, x: Array) -> None:
-    corner = np.atleast_2d(x[(0,) * (x.ndim - 2)])[:_CORNER, :_CORNER].astype(np.float32)
+def _tensor_images(drawing: Figure, result: Survey, name: str, x: Operand) -> None:
+    matrix = view(x, (0,) * (len(x.shape) - 2))
+    first = as_float64(load(view(matrix, (slice(0, min(matrix.shape[0], _CORNER)),))))
+    corner = np.atleast_2d(first)[:, :_CORNER].astype(np.float32)
     images = {"weights": corner}
-    for choice in list(result.tensors[name])[:3]:
-        images[f"error of {choice}"] = (
-            np.asarray(quantize(corner, choice.format, method=choice.method)) - corner
+    for setting in list(result.tensors[name])[:3]:
+        images[f"error of {setting}"] = (
+            np.asarray(quantize_plainly(corner, FORMATS[setting.format], setting.method)) - corner
         )
     sizes = [float(np.percentile(np.abs(image), 99.5)) or 1.0 for image in images.values()]
     for at, (title, image) in enumerate(images.items()):

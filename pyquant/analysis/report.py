@@ -6,7 +6,7 @@ from typing import Any
 from ..core.text import printable, to_json
 
 
-class Report(ABC):
+class Verdict(ABC):
     @property
     @abstractmethod
     def ok(self) -> bool: ...

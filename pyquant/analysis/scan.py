@@ -11,12 +11,12 @@ from ..core.arrays import Array, address, contiguous, dtype_id
 from ..core.registry import find_isa
 from ..core.tensor import QTensor
 from ..core.threads import thread_count
-from .operands import CHUNK, FLOATS, Operand, cuts, take, type_name
+from .operands import CHUNK, FLOATS, Operand, Tensor, as_float64, chunks, type_name
 
 SCAN_NS = 0.3  # per pair of values
 
 _VALUES = ffi.typeof("pq_values *")
-_FAR = 2.0**600  # brings any float64 whose square would overflow or vanish back to where it does neither
+_RESCALE = 2.0**600  # brings a float64 whose square would overflow or underflow back into range
 
 
 class Totals:
@@ -47,7 +47,7 @@ class Totals:
 class Source:
     """A chunk as C reads it."""
 
-    def __init__(self, x: Operand) -> None:
+    def __init__(self, x: Tensor) -> None:
         if isinstance(x, QTensor):
             self._pointer, kind = address(x._bytes), (x._spec.id, lib.PQ_FLOAT32)
         else:
@@ -58,13 +58,13 @@ class Source:
         self.c = ffi.new(_VALUES, (self._pointer, *kind))
 
 
-def chunks(a: Operand, b: Operand, limit: int = CHUNK) -> Iterator[tuple[Operand, Operand]]:
-    return ((take(a, index), take(b, index)) for index in cuts(a.shape, limit))
+def chunk_pairs(a: Operand, b: Operand, limit: int = CHUNK) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(chunks(a, limit), chunks(b, limit), strict=True)
 
 
 def judge(
-    a: Operand,
-    b: Operand,
+    a: Tensor,
+    b: Tensor,
     tolerance: Any,
     totals: Totals,
     threads: int | None,
@@ -94,10 +94,10 @@ def judge(
 def add_up(a: Operand, b: Operand, change: Callable[[Array, int], Array] | None = None) -> Totals:
     """The sums alone: of the two sides, or of `change(values in float64, side)`."""
     totals, anything = Totals(), ffi.new("pq_tolerance *", {"atol": math.inf})
-    for x, y in chunks(a, b):
+    for x, y in chunk_pairs(a, b):
         if change:
             with np.errstate(all="ignore"):
-                x, y = (change(np.asarray(z, np.float64).reshape(-1), side) for side, z in enumerate((x, y)))
+                x, y = (change(as_float64(z).reshape(-1), side) for side, z in enumerate((x, y)))
         judge(x, y, anything, totals, None)
     return totals
 
@@ -124,7 +124,7 @@ def in_range(a: Operand, b: Operand, totals: Totals) -> tuple[Scaled, Scaled]:
     def scale(squares: int, *sides: Operand) -> float:
         if all(type_name(x) != "float64" for x in sides) or 1e-280 < totals.sums[squares] < 1e280:
             return 1.0
-        return _FAR if totals.sums[squares] < 1 else 1 / _FAR
+        return _RESCALE if totals.sums[squares] < 1 else 1 / _RESCALE
 
     def scaled(*scales: float) -> Scaled:
         again = totals if scales == (1, 1) else add_up(a, b, lambda x, side: x * scales[side])

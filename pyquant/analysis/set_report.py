@@ -2,17 +2,19 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..core.tables import table_lines
 from ..plotting import PlotPath
 from .distributions import Agreement
-from .order import JUMP, Divergence, Place
+from .metadata import MetadataDifference
+from .order import JUMP, Divergence, Position
 from .pair import PairReport
 from .plots import plot_comparison
-from .report import Report
+from .report import Verdict
 
 _NAMES_SHOWN = 3
 _KINDS_SHOWN = 12
@@ -37,9 +39,9 @@ class Summary:
 
 
 @dataclass(repr=False)
-class SetReport(Report):
+class SetReport(Verdict):
     pairs: dict[str, PairReport]  # in execution order
-    places: dict[str, Place]
+    positions: dict[str, Position]
     expected_count: int
     actual_count: int
     missing: list[str]
@@ -48,11 +50,14 @@ class SetReport(Report):
     ignored: list[str]
     divergence: Divergence | None
     threshold: float
+    metadata: list[MetadataDifference] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # files of tensors in the folders that were not compared
 
     @property
     def ok(self) -> bool:
         """Comparing nothing is no success."""
-        return bool(self.pairs) and all(self.pairs.values()) and not self.missing and not self.unexpected
+        faults = self.missing or self.unexpected or any(difference.fails for difference in self.metadata)
+        return bool(self.pairs) and all(self.pairs.values()) and not faults
 
     @property
     def first_divergence(self) -> str | None:
@@ -79,7 +84,7 @@ class SetReport(Report):
         groups = defaultdict(list)
         for name, pair in self.pairs.items():
             if pair.comparable:
-                groups[self.places[name].kind].append(name)
+                groups[self.positions[name].kind].append(name)
         return {kind: self._summarise(names) for kind, names in groups.items()}
 
     def _summarise(self, names: Sequence[str]) -> Summary:
@@ -105,7 +110,15 @@ class SetReport(Report):
         )
 
     def to_dict(self) -> dict[str, Any]:
-        listed = ("missing", "unexpected", "dropped", "ignored", "shape_mismatches", "type_mismatches")
+        listed = (
+            "missing",
+            "unexpected",
+            "dropped",
+            "ignored",
+            "unread",
+            "shape_mismatches",
+            "type_mismatches",
+        )
         counts = {"expected": self.expected_count, "actual": self.actual_count}
         return {
             "ok": self.ok,
@@ -114,6 +127,7 @@ class SetReport(Report):
             "summary": asdict(self.summary),
             "inventory": {**counts, **{name: getattr(self, name) for name in listed}},
             "incomparable": self.incomparable,
+            "metadata": [asdict(difference) for difference in self.metadata],
             "kinds": {kind: asdict(summary) for kind, summary in self.kinds.items()},
             "pairs": {name: pair.to_dict() for name, pair in self.pairs.items()},
         }
@@ -125,6 +139,8 @@ class SetReport(Report):
     def lines(self) -> list[str]:
         s = self.summary
         lines = self._divergence_lines(s.first_failure)
+        if changes := [f"  {difference}" for difference in self.metadata if difference.fails]:
+            lines += [f"Metadata that changes the model ({len(changes):,}):", *changes[:_KINDS_SHOWN]]
         lines.append(
             f"{'OK' if self.ok else 'FAILED'}: {s.compared:,} compared, {s.passed:,} passed, "
             f"{s.failed:,} failed, {s.incomparable:,} could not be compared; {s.identical:,} bit-identical"
@@ -134,6 +150,17 @@ class SetReport(Report):
             lines.append(
                 f"Maximum differences: least {s.least:.3g}, median {s.median:.3g}, mean {s.mean:.3g}, "
                 f"greatest {s.greatest:.3g}; {s.over_threshold:,} over {s.threshold:g}"
+            )
+        if marks := Counter(mark for pair in self.pairs.values() for mark in pair.marks):
+            lines.append(
+                f"Marks seen: {', '.join(f'{mark} in {count:,}' for mark, count in marks.most_common())}"
+            )
+        if ratios := [
+            pair.error_ratio or 1 for pair in self.pairs.values() if pair.ok and pair.correlated_error
+        ]:
+            lines.append(
+                f"Passed as GPTQ or calibration: {len(ratios):,}, with up to {max(ratios):.3g} times the error "
+                "of plain rounding"
             )
         if s.agreement:
             lines.append(f"Probabilities: {s.agreement}")
@@ -172,6 +199,10 @@ class SetReport(Report):
             if names:
                 more = ", ..." * (len(names) > _NAMES_SHOWN)
                 lines.append(f"{label} ({len(names):,}): {', '.join(names[:_NAMES_SHOWN])}{more}")
+        if self.unread:
+            lines.append(f"Not compared: {', '.join(self.unread)}")
+        if keys := [difference.key for difference in self.metadata if not difference.fails]:
+            lines.append(f"Other metadata that differs: {', '.join(keys)}")
         if not self.pairs:
             lines.append("No name is on both sides, so nothing was compared; `rename` can pair them")
         if reasons := [f"  {name}: {reason}" for name, reason in self.incomparable.items()]:
@@ -183,12 +214,18 @@ class SetReport(Report):
             self.kinds.items(), key=lambda item: -math.inf if item[1].failed else -item[1].max_relative_l2
         )
         shown = kinds[:_KINDS_SHOWN]
-        width = max(len("kind"), *(len(kind) for kind, _ in shown))
-        row = f"{{:{width}}}  {{:>6}}  {{:>6}}  {{:>9}}  {{:>9}}  {{:>11}}  {{}}".format
-        lines = ["", row("kind", "pairs", "failed", "identical", "max diff", "relative L2", "first failure")]
-        for kind, s in shown:
-            errors = f"{s.greatest:.3g}", f"{s.max_relative_l2:.3g}"
-            lines.append(
-                row(kind, s.compared, s.failed, s.identical, *errors, s.first_failure or "").rstrip()
+        rows = [
+            (
+                kind,
+                s.compared,
+                s.failed,
+                s.identical,
+                f"{s.greatest:.3g}",
+                f"{s.max_relative_l2:.3g}",
+                s.first_failure or "",
             )
+            for kind, s in shown
+        ]
+        header = "kind", "pairs", "failed", "identical", "max diff", "relative L2", "first failure"
+        lines = ["", *table_lines(header, rows)]
         return lines + [f"and {len(kinds) - len(shown):,} more kinds"] * (len(kinds) > len(shown))

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.arrays import Array
-from ..core.encoding import quantize
+from ..core.errors import BadValueError
 from ..core.fields import split
 from ..core.methods import METHODS, methods
 from ..core.registry import FORMATS, find_format
 from .errors import NO_ERRORS, ErrorStats, error_stats
-from .operands import FLOATS, cuts, type_name
+from .honest import quantize_plainly
+from .operands import FLOATS, LazyTensor, chunks, type_name
 from .order import execution_order
 from .patterns import Patterns, matching
+from .tolerance import SCALED
 
 
-class Choice(NamedTuple):
+class Setting(NamedTuple):
     format: str
     method: str
 
@@ -26,20 +28,24 @@ class Choice(NamedTuple):
         return f"{self.format} {self.method}"
 
 
-def list_choices(formats: Iterable[str], wanted: Iterable[str]) -> tuple[list[Choice], list[str]]:
+def list_choices(formats: Iterable[str], wanted: Iterable[str]) -> tuple[list[Setting], list[str]]:
     """Each format with each method that suits it, and a note on each that keeps its default."""
-    wanted, choices, notes = [method.lower() for method in wanted], [], []
+    wanted, settings, notes = [method.lower() for method in wanted], [], []
     for method in wanted:
         if method not in METHODS:
             raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
     for format in dict.fromkeys(find_format(name).name for name in formats):
         suited = methods(format)
-        choices += [
-            Choice(format, method if method in suited else suited[0]) for method in wanted or suited[:1]
+        settings += [
+            Setting(format, method if method in suited else suited[0]) for method in wanted or suited[:1]
         ]
+        if FORMATS[format].needs_importance:
+            notes.append(
+                f"{format} needs an importance matrix, so all columns were taken as equally important"
+            )
         if unsuited := [method for method in wanted if method not in suited]:
             notes.append(f"{format} cannot use {' or '.join(unsuited)}, and keeps its default, {suited[0]}")
-    return list(dict.fromkeys(choices)), notes
+    return list(dict.fromkeys(settings)), notes
 
 
 def _totals() -> dict[Any, ErrorStats]:
@@ -48,37 +54,55 @@ def _totals() -> dict[Any, ErrorStats]:
 
 @dataclass
 class Survey:
-    choices: list[Choice]
-    tensors: dict[str, dict[Choice, dict[str, Any]]] = field(default_factory=dict)  # ErrorStats.to_dict()
+    settings: list[Setting]
+    tensors: dict[str, dict[Setting, dict[str, Any]]] = field(default_factory=dict)  # ErrorStats.to_dict()
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)  # why, for those that some or all choices missed
-    totals: dict[Choice, ErrorStats] = field(default_factory=_totals)
-    common: dict[Choice, ErrorStats] = field(default_factory=_totals)  # over tensors that every choice took
-    layers: dict[tuple[Choice, int], ErrorStats] = field(default_factory=_totals)
-    codes: dict[Choice, Array] = field(default_factory=dict)  # how often each is used
+    skipped: dict[str, str] = field(default_factory=dict)  # why, for those that some or all settings missed
+    totals: dict[Setting, ErrorStats] = field(default_factory=_totals)
+    common: dict[Setting, ErrorStats] = field(default_factory=_totals)  # over tensors that every setting took
+    layers: dict[tuple[Setting, int], ErrorStats] = field(default_factory=_totals)
+    codes: dict[Setting, Array] = field(default_factory=dict)  # how often each is used
 
 
-def _measure(x: Array, choice: Choice, codes: Array | None, threads: int | None) -> ErrorStats:
-    total = NO_ERRORS
-    for index in cuts(x.shape):
-        q = quantize(x[index], choice.format, method=choice.method, threads=threads)
-        total += error_stats(x[index], q, threads=threads)
-        if codes is not None:
-            codes += np.bincount(split(q).codes.reshape(-1), minlength=codes.size)
-    return total
+def _measure(
+    x: Array | LazyTensor, settings: list[Setting], count_codes: bool, threads: int | None
+) -> tuple[dict[Setting, ErrorStats], dict[Setting, Array], str | None]:
+    """Each setting's errors and use of codes, and why any was left out. `x` is read once."""
+    found, codes, reason = {}, {}, None
+    for setting in settings:
+        if x.shape[-1] % (block := FORMATS[setting.format].block_size):
+            reason = f"rows of {x.shape[-1]} do not divide into blocks of {block}"
+        else:
+            found[setting], codes[setting] = (
+                NO_ERRORS,
+                np.zeros(len(FORMATS[setting.format].values), np.int64),
+            )
+    for chunk in chunks(x) if found else ():
+        assert isinstance(chunk, np.ndarray)
+        for setting in list(found):
+            try:
+                q = quantize_plainly(chunk, FORMATS[setting.format], setting.method, threads)
+            except BadValueError:
+                reason = f"a NaN, an infinity or a value too large for {setting.format}"
+                del found[setting]
+                continue
+            found[setting] += error_stats(chunk, q, threads=threads)
+            if count_codes:
+                codes[setting] += np.bincount(split(q).codes.reshape(-1), minlength=codes[setting].size)
+    return found, codes, reason
 
 
 def _unsuited(x: Any, vectors_too: bool) -> str | None:
-    if not isinstance(x, np.ndarray):
+    if not isinstance(x, np.ndarray | LazyTensor) or type_name(x) in FORMATS:
         return "already quantized"
-    if type_name(x) not in FLOATS:
+    if type_name(x) not in FLOATS and not type_name(x).startswith(SCALED):
         return f"of type {type_name(x)}"
-    return None if x.size and x.ndim >= (1 if vectors_too else 2) else "not a matrix"
+    return None if x.size and len(x.shape) >= (1 if vectors_too else 2) else "not a matrix"
 
 
 def survey(
-    model: Mapping[str, Any],
-    choices: list[Choice],
+    model: Mapping[str, Callable[[], Any]],
+    settings: list[Setting],
     *,
     include: Patterns = (),
     exclude: Patterns = (),
@@ -90,35 +114,27 @@ def survey(
     """Quantizes each matrix a chunk at a time. Vectors count only if included by name, or alone."""
     chosen = matching(model, include, "include", required=True) if include else set(model)
     chosen -= matching(model, exclude, "exclude")
-    places = execution_order(name for name in model if name in chosen)
-    result = Survey(choices)
-    if count_codes:
-        result.codes = {c: np.zeros(1 << FORMATS[c.format].bits, np.int64) for c in choices}
-    for done, (name, place) in enumerate(places.items()):
+    positions = execution_order(name for name in model if name in chosen)
+    result = Survey(settings)
+    for done, (name, position) in enumerate(positions.items()):
         if progress:
-            progress(done, len(places))
-        x, found = model[name], {}
+            progress(done, len(positions))
+        x = model[name]()
         if reason := _unsuited(x, bool(include) or len(model) == 1):
             result.skipped[name] = reason
             continue
-        for choice in choices:
-            if x.shape[-1] % (block := FORMATS[choice.format].block_size):
-                result.skipped[name] = f"rows of {x.shape[-1]} do not divide into blocks of {block}"
-                continue
-            try:
-                found[choice] = _measure(x, choice, result.codes.get(choice), threads)
-            except ValueError as error:
-                if not str(error).startswith("x["):  # a weight's place, but only within its chunk
-                    raise
-                result.skipped[name] = f"a NaN, an infinity or a value too large for {choice.format}"
-        for choice, stats in found.items():
+        found, codes, reason = _measure(x, settings, count_codes, threads)
+        if reason:
+            result.skipped[name] = reason
+        for setting, stats in found.items():
             result.shapes[name] = x.shape
-            result.tensors.setdefault(name, {})[choice] = describe(stats, histograms)
-            result.totals[choice] += stats
-            if len(found) == len(choices):
-                result.common[choice] += stats
-            if place.layer is not None:
-                result.layers[choice, place.layer] += stats
+            result.codes[setting] = codes[setting] + result.codes.get(setting, 0)
+            result.tensors.setdefault(name, {})[setting] = describe(stats, histograms)
+            result.totals[setting] += stats
+            if len(found) == len(settings):
+                result.common[setting] += stats
+            if position.layer is not None:
+                result.layers[setting, position.layer] += stats
     return result
 
 

@@ -24,13 +24,13 @@ def _rule(text: str) -> tuple[str, str]:
     return pattern, replacement
 
 
-def _counter(text: str) -> str | int:
+def _which_number(text: str) -> str | int:
     return int(text) if text.removeprefix("-").isdecimal() else text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("expected", help="GGUF, safetensors, .npy or .npz, or a folder of them")
+    add("expected", help="GGUF, safetensors, .npy or .npz, a folder of them, or a hub name")
     add("actual")
     add("--rtol", type=float, help="replaces the tolerance that follows from the types")
     add("--atol", type=float, help="allow each value ATOL + RTOL * |expected|, as NumPy does")
@@ -42,10 +42,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}-for", **patterns, help=f"--{name}, for these tensors alone")
     add("--rename", type=_rule, action="append", default=[], metavar="REGEX=NEW", help="of expected names")
     add("--dropped", **patterns, help="tensors that actual lacks on purpose")
-    add("--ignore", **patterns, help="tensors to leave out on both sides")
+    add("--ignore", **patterns, help="tensors, or metadata keys, to leave out on both sides")
     for name in ("step", "layer"):
         text = f"which number in a name is the {name}: the word before it, or its position from 0"
-        add(f"--{name}", type=_counter, metavar="WORD", help=text)
+        add(f"--{name}", type=_which_number, metavar="WORD", help=text)
     add("--threshold", type=float, default=1e-3, help="count maximum differences over this (default 0.001)")
     add("--all", action="store_true", help="also list every pair")
     add("--plot", metavar="FILE", help="draw the differences by layer and step")
@@ -73,14 +73,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _set_of_one(name: str, pair: PairReport) -> SetReport:
-    pairs, places = {name: pair}, execution_order([name])
-    return SetReport(pairs, places, 1, 1, [], [], [], [], find_divergence(pairs, places), 0)
+    pairs, positions = {name: pair}, execution_order([name])
+    return SetReport(pairs, positions, 1, 1, [], [], [], [], find_divergence(pairs, positions), 0)
 
 
 def _print_pairs(report: SetReport) -> None:
     rows = []
     for name, pair in report.pairs.items():
-        verdict = "failed" if pair.faults else "identical" if pair.identical else "ok"
+        passed = "identical" if pair.identical else "ok"
+        verdict = passed if pair.ok else f"failed: {', '.join(pair.marks)}" if pair.marks else "failed"
         errors = (f"{error:.3g}" for error in (pair.max_abs_diff, pair.mean_abs_diff, pair.relative_l2))
         types = pair.expected.type, pair.actual.type
         rows.append(
@@ -91,3 +92,10 @@ def _print_pairs(report: SetReport) -> None:
     print()
     header = "tensor", "verdict", "expected", "actual", "max diff", "mean diff", "relative L2", "cosine"
     print_table(header, rows, left=4)
+    if report.metadata:
+        print()
+        print_table(
+            ("metadata", "verdict", "expected", "actual"),
+            [(d.key, "failed" if d.fails else "ok", d.expected, d.actual) for d in report.metadata],
+            left=4,
+        )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..core.tables import table_lines
 from ..core.text import printable as printable
 from ..core.text import to_json
 
@@ -24,24 +25,7 @@ def print_json(report: Any) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, left: int = 1) -> None:
     """The first `left` columns are aligned left and the rest right. Nothing is cut or wrapped."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    console = Console(width=100_000)
-
-    def text(cell: object) -> Text:
-        """Escaped here, and not by the stream, so that the columns line up."""
-        return Text(
-            printable(str(cell)).encode(console.encoding, "backslashreplace").decode(console.encoding)
-        )
-
-    table = Table(box=None, pad_edge=False)
-    for index, title in enumerate(header):
-        table.add_column(text(title), justify="left" if index < left else "right")
-    for row in rows:
-        table.add_row(*map(text, row))
-    console.print(table)
+    print(*table_lines(header, rows, left=left, encoding=sys.stdout.encoding or "utf-8"), sep="\n")
 
 
 @contextmanager

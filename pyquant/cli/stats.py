@@ -8,11 +8,12 @@ from typing import Any
 from ..analysis.errors import MEASURES, ErrorStats
 from ..analysis.patterns import matching
 from ..analysis.plots import plot_survey
-from ..analysis.survey import Choice, Survey, describe, list_choices, survey
+from ..analysis.survey import Setting, Survey, describe, list_choices, survey
 from ..core.registry import FORMATS
 from ..core.text import printable
-from ..files import load
+from ..files.scaled import with_scales_applied
 from ..plotting import check_plot
+from ..testing.opening import lazy_tensors, load_sides
 from .output import comma_list, print_json, print_table, progress
 
 _TITLES = ("RMSE", "MSE", "max", "p95", "median", "relative RMSE", "cosine")
@@ -22,7 +23,7 @@ _BAR = 20
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="GGUF, safetensors, .npy or .npz, or a model folder, in 16 or 32 bits")
+    add("model", help="GGUF, safetensors, .npy or .npz, a model folder or a hub name, in floats")
     add("--type", type=comma_list, action="extend", help="formats, with commas between (default q4_0)")
     add(
         "--method", type=comma_list, action="extend", default=[], help="each is for the formats that it suits"
@@ -36,16 +37,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    choices, notes = list_choices(args.type or ["q4_0"], args.method)
+    settings, notes = list_choices(args.type or ["q4_0"], args.method)
     if args.plot:
         check_plot(args.plot)
-    model = load(args.model)
+    (stored,) = load_sides(args.model)
+    scaled = with_scales_applied(stored)
+    model, notes = lazy_tensors(scaled, stored), notes + scaled.notes
     drawable = matching(model, args.plot_tensor or "", "--plot-tensor", required=True)
     options = {"include": args.include, "exclude": args.exclude, "threads": args.threads}
     with progress("Measuring") as advance:
         result = survey(
             model,
-            choices,
+            settings,
             histograms=args.histogram,
             count_codes=bool(args.plot),
             progress=advance,
@@ -64,16 +67,16 @@ def run(args: argparse.Namespace) -> int:
         name = max(sorted(drawable & errors.keys()), key=errors.__getitem__, default=None)
         if name is None:
             raise ValueError(f"--plot-tensor {args.plot_tensor!r} matches no tensor that was measured")
-        plot_survey(result, name, model[name], args.plot)
+        plot_survey(result, name, model[name](), args.plot)
     return 0
 
 
 def _as_dict(result: Survey, notes: list[str], histogram: bool) -> dict[str, Any]:
-    def labelled(choice: Choice, stats: Mapping[str, Any]) -> dict[str, Any]:
-        return {"type": choice.format, "method": choice.method, **stats}
+    def labelled(setting: Setting, stats: Mapping[str, Any]) -> dict[str, Any]:
+        return {"type": setting.format, "method": setting.method, **stats}
 
-    def totals(found: Mapping[Choice, ErrorStats]) -> list[dict[str, Any]]:
-        return [labelled(c, describe(found[c], histogram)) for c in result.choices if c in found]
+    def totals(found: Mapping[Setting, ErrorStats]) -> list[dict[str, Any]]:
+        return [labelled(c, describe(found[c], histogram)) for c in result.settings if c in found]
 
     tensors = {
         name: {"shape": result.shapes[name], "errors": [labelled(*item) for item in own.items()]}
@@ -89,14 +92,14 @@ def _cells(stats: Mapping[str, Any]) -> list[str]:
 
 def _print(result: Survey, histogram: bool) -> None:
     rows = [
-        (name, *choice, *_cells(stats))
+        (name, *setting, *_cells(stats))
         for name, own in result.tensors.items()
-        for choice, stats in own.items()
+        for setting, stats in own.items()
     ]
     print_table(("tensor", "type", "method", *_TITLES), rows, left=3)
-    taken = Counter(choice for own in result.tensors.values() for choice in own)
-    shared = sum(len(own) == len(result.choices) for own in result.tensors.values())
-    totals = [(f"all {taken[c]:,}", c, result.totals[c]) for c in result.choices if taken[c]]
+    taken = Counter(setting for own in result.tensors.values() for setting in own)
+    shared = sum(len(own) == len(result.settings) for own in result.tensors.values())
+    totals = [(f"all {taken[c]:,}", c, result.totals[c]) for c in result.settings if taken[c]]
     if 0 < shared < len(result.tensors):  # totals over different tensors cannot be set against each other
         totals += [(f"the {shared:,} in common", c, stats) for c, stats in result.common.items()]
     rows = [
@@ -109,13 +112,13 @@ def _print(result: Survey, histogram: bool) -> None:
         _print_histogram(result.totals)
 
 
-def _print_histogram(totals: Mapping[Choice, ErrorStats]) -> None:
-    bins = {choice: stats.histogram() for choice, stats in totals.items()}
+def _print_histogram(totals: Mapping[Setting, ErrorStats]) -> None:
+    bins = {setting: stats.histogram() for setting, stats in totals.items()}
     ends = sorted({end for _, edges in bins.values() for end in edges[1:]})[-_OCTAVES:]
-    shares: dict[tuple[float, Choice], float] = defaultdict(float)
-    for choice, (counts, edges) in bins.items():
+    shares: dict[tuple[float, Setting], float] = defaultdict(float)
+    for setting, (counts, edges) in bins.items():
         for count, end in zip(counts, edges[1:], strict=True):
-            shares[max(end, ends[0]), choice] += count / totals[choice].count
+            shares[max(end, ends[0]), setting] += count / totals[setting].count
     scale = _BAR / max(shares.values())
     rows = [
         (f"{end:.2e}", *(f"{shares[end, c]:7.2%} {'#' * round(shares[end, c] * scale)}" for c in totals))

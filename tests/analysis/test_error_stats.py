@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import pyquant
+from pyquant.analysis.honest import quantize_plainly
+from pyquant.core.registry import FORMATS
 
 
 def weights(*shape, seed=0):
@@ -26,7 +28,7 @@ def check(stats, x, y, scale=1.0):
 @pytest.mark.parametrize("format", pyquant.formats())
 def test_every_format(format):
     x = weights(9, 768)
-    q = pyquant.quantize(x, format)
+    q = quantize_plainly(x, FORMATS[format])
     check(pyquant.error_stats(x, q), x, q)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import pyquant
-from pyquant.core.registry import ISA_IDS, find_isa
+from pyquant.analysis.honest import quantize_plainly
+from pyquant.core.registry import FORMATS, ISA_IDS, find_isa
 from pyquant.testing import assert_matches, compare
 
 FLOATS = [np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
@@ -18,7 +19,7 @@ def normal(*shape, seed=0):
 
 
 def rounded(x, kind):
-    return pyquant.quantize(x, kind) if isinstance(kind, str) else x.astype(kind)
+    return quantize_plainly(x, FORMATS[kind]) if isinstance(kind, str) else x.astype(kind)
 
 
 def check_measures(a, b):
@@ -130,7 +131,7 @@ def test_weights_given_up_for_importance_pass(format):
 def test_error_in_every_row_adds_up():
     x = normal(50, 256)
     report = compare(x, pyquant.quantize(x + 0.2 * normal(50, 256, seed=1), "q6_k"))
-    assert not report.failing_rows.count and "past tolerance as a whole" in str(report)
+    assert not report.failing_rows.count and report.marks == ["too much error"]
 
 
 @pytest.mark.parametrize("columns", [1, 4, 64])
@@ -196,6 +197,10 @@ def test_other_kinds_of_number():
         not compare(big, big + np.array([1, 0])).ok
         and not compare(big, big + np.array([1, 0]), exact=True).ok
     )
+    odd, unsigned = np.array([2**60 + 1, 5]), big.astype(np.uint64)
+    assert compare(big, unsigned).ok and "differ in their last digits" in str(compare(odd, unsigned))
+    assert not compare(odd, unsigned).ok and compare(odd, unsigned, rtol=1e-9).ok
+    assert not compare([-(2**63)], np.array([2**63], np.uint64)).ok
     assert not compare([100000], [100001]).ok and not compare([True, False], [True, True]).ok
     assert compare([1 + 2j], np.array([1 + 2j], np.complex64)).ok and not compare([1 + 2j], [1 - 2j]).ok
     assert compare(1.5, np.float32(1.5)).ok and not compare(1.5, 1.6).ok
@@ -206,13 +211,15 @@ def test_torch():
     torch = pytest.importorskip("torch")
     x = torch.randn(8, 64, generator=torch.Generator().manual_seed(0), requires_grad=True)
     assert compare(x, x.bfloat16()).ok and not compare(x, x.bfloat16().float()).ok
+    for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+        assert compare(x, x.to(dtype)).ok and not compare(x, (2 * x).to(dtype)).ok
     assert compare((x, x), [x.bfloat16(), 2 * x]).first_divergence == "1"
 
 
 def test_the_text_names_the_cause():
     a = normal(4, 64)
     assert "actual is about 2 times expected" in str(compare(a, 2 * a))
-    assert "about 0.502 times" in str(compare(a, pyquant.quantize(a / 2, "q4_0")))
+    assert "about 0.5 times" in str(compare(a, pyquant.quantize(a / 2, "q4_0")))
     assert "times" not in str(compare(a, a[::-1])) + str(compare(a, 0 * a))
     assert "transposing" in str(compare(a, a.T)) and not compare(a, a.T)
 

@@ -101,16 +101,17 @@ def write_gguf(path, tensors):
 
 
 def test_files(tmp_path, capsys):
-    q4_0, ternary = (gguf.quants.quantize(X, gguf.GGMLQuantizationType[kind]) for kind in ("Q4_0", "TQ2_0"))
-    a = write_gguf(tmp_path / "a.gguf", {"w": (X, "F32"), "t": (ternary, "TQ2_0")})
-    b = write_gguf(tmp_path / "b.gguf", {"w": (q4_0, "Q4_0"), "t": (ternary, "TQ2_0")})
-    c = write_gguf(tmp_path / "c.gguf", {"w": (q4_0, "Q4_0"), "t": (ternary[::-1].copy(), "TQ2_0")})
+    q4_0 = gguf.quants.quantize(X, gguf.GGMLQuantizationType.Q4_0)
+    opaque = X.view(np.uint8)[:, :292].copy()
+    a = write_gguf(tmp_path / "a.gguf", {"w": (X, "F32"), "t": (opaque, "Q8_K")})
+    b = write_gguf(tmp_path / "b.gguf", {"w": (q4_0, "Q4_0"), "t": (opaque, "Q8_K")})
+    c = write_gguf(tmp_path / "c.gguf", {"w": (q4_0, "Q4_0"), "t": (opaque[::-1].copy(), "Q8_K")})
     assert main(["compare", a, b, "--json", "--exact-for", "^t"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["ok"] and report["pairs"]["t"]["identical"]
     assert main(["compare", "--exact", a, b]) == 1
     assert main(["compare", a, c, "--all"]) == 1
-    assert "no kernels for tq2_0" in capsys.readouterr().out
+    assert "no kernels for q8_k" in capsys.readouterr().out
     assert main(["compare", a, c, "--ignore", "t"]) == 0
     assert main(["compare", a, str(tmp_path / "absent")]) == 2
     assert main(["compare", a, b, "--plot", str(tmp_path / "plot")]) == 2

@@ -57,7 +57,7 @@ def test_a_port_that_drifts():
 def test_other_ways_to_name_the_dumps(name, options):
     report = compare(*drifting_port(name), atol=1e-5, **options)
     assert report.first_divergence == name.format(token=2, layer=0, kind="cache")
-    moments = [place[:2] for place in report.places.values()]
+    moments = [place[:2] for place in report.positions.values()]
     assert moments == sorted(moments) and moments[-1] == (30, 15)
 
 

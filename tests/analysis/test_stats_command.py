@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+import pyquant
 from pyquant.cli import main
 
 SHAPES = {"blk.10.up": (8, 256), "blk.2.up": (8, 256), "blk.2.$down_{$": (2, 8, 96), "blk.2.norm": (256,)}
@@ -88,3 +89,10 @@ def test_plot_without_matplotlib(stats, monkeypatch):
 )
 def test_bad_input(stats, words, cause):
     assert cause in stats(*words, status=2)
+
+
+def test_every_format(stats, tmp_path):
+    report = stats("--type", ",".join(pyquant.formats()), "--json", "--plot", str(tmp_path / "p.png"))
+    assert [total["type"] for total in report["total"]] == pyquant.formats()
+    assert all(0 < total["relative_rmse"] < 0.85 for total in report["total"])
+    assert any(note.startswith("iq1_s needs an importance matrix") for note in report["notes"])

@@ -1,16 +1,18 @@
-"""Floor 4: `compare` and `assert_matches`, which put the comparison of floor 2 over the files of floor 3."""
+"""`compare` and `assert_matches`, for tensors in memory or in files."""
 
 import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from .analysis.operands import as_operand
-from .analysis.order import Counter
-from .analysis.pair import Criteria, PairReport, check_number, compare_pair
-from .analysis.patterns import Patterns
-from .analysis.set_report import SetReport
-from .analysis.sets import Renaming, compare_sets, is_set, name_tensors
+from ..analysis.metadata import MetadataDifference
+from ..analysis.operands import as_operand
+from ..analysis.order import WhichNumber
+from ..analysis.pair import Criteria, PairReport, check_number, compare_pair
+from ..analysis.patterns import Patterns
+from ..analysis.set_report import SetReport
+from ..analysis.sets import Inventory, Renaming, compare_sets, is_set, name_tensors
 
 __all__ = ["PairReport", "SetReport", "assert_matches", "compare"]
 
@@ -29,8 +31,8 @@ def compare(
     rename: Renaming = (),
     dropped: Patterns = (),
     ignore: Patterns = (),
-    step: Counter = None,
-    layer: Counter = None,
+    step: WhichNumber = None,
+    layer: WhichNumber = None,
     threshold: float = 1e-3,
     threads: int | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -42,6 +44,9 @@ def compare(
     `min_correlation` or `exact` say otherwise. `logits` and `probabilities` add KL divergence and argmax
     agreement.
 
+    A block format is held against what honest quantizing of the other side gives. For two model files,
+    metadata that changes the network or the tokenizer must agree too.
+
     For sets, `exact`, `logits` and `probabilities` may be patterns of names. `rename` maps patterns in the
     expected names to replacements, `dropped` names may be absent from `actual`, and `ignore` leaves names
     out altogether. `step` and `layer` say which numbers in the names give the order of execution, by the word
@@ -52,12 +57,18 @@ def compare(
     by_name = {name: given for name, given in switches.items() if given and not isinstance(given, int)}
     on = [bool(given) and name not in by_name for name, given in switches.items()]
     criteria = Criteria(rtol, atol, min_correlation, equal_nan, on[0], on[1], on[2], threads)
-    a, b = _open(expected, actual)
+    a, b = expected, actual
+    differences: list[MetadataDifference] = []
+    if any(isinstance(side, str | os.PathLike) or hasattr(side, "raw_metadata") for side in (a, b)):
+        from .opening import open_sides  # only files need the layers that read them
+
+        a, b, differences, is_calibrated = open_sides(a, b)
+        criteria = replace(criteria, is_calibrated=is_calibrated)
     if (is_set(a) and _holds_many(b)) or (is_set(b) and _holds_many(a)):
         names: dict[str, Any] = {"rename": rename, "dropped": dropped, "ignore": ignore}
         names |= {"step": step, "layer": layer, "threshold": threshold, "progress": progress}
-        return compare_sets(name_tensors(a), name_tensors(b), criteria, by_name, **names)
-    if isinstance(a, Mapping) or isinstance(b, Mapping):
+        return compare_sets(_inventory(a), _inventory(b), differences, criteria, by_name, **names)
+    if any(isinstance(side, Mapping | Inventory) for side in (a, b)):
         raise TypeError("one side is a set of tensors and the other a single tensor; pick one by its name")
     if by_name:
         raise TypeError(
@@ -75,21 +86,8 @@ def assert_matches(expected: Any, actual: Any, **options: Any) -> None:
 
 
 def _holds_many(x: object) -> bool:
-    return isinstance(x, Mapping | list | tuple)
+    return isinstance(x, Mapping | list | tuple | Inventory)
 
 
-def _open(*sides: Any) -> list[Any]:
-    """Loads paths. A .npy file is one tensor with no name, as is a file of one set against a tensor."""
-    if not any(isinstance(side, str | os.PathLike) for side in sides):
-        return list(sides)
-    from .files import load
-
-    paths = [os.fspath(side) if isinstance(side, str | os.PathLike) else None for side in sides]
-    opened = [side if path is None else load(path) for side, path in zip(sides, paths, strict=True)]
-    bare = [
-        not isinstance(side, Mapping) or (path is not None and path.lower().endswith(".npy"))
-        for side, path in zip(opened, paths, strict=True)
-    ]
-    if any(bare) and all(len(side) == 1 for side in opened if isinstance(side, Mapping)):
-        return [next(iter(side.values())) if isinstance(side, Mapping) else side for side in opened]
-    return opened
+def _inventory(x: Any) -> Inventory:
+    return x if isinstance(x, Inventory) else Inventory(name_tensors(x), [])
