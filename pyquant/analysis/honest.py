@@ -187,7 +187,7 @@ class Sample:
 
     @cached_property
     def disorder(self) -> Array:
-        """How far a weight decodes below a smaller one of its group, in steps. Rounding to nearest gives 0."""
+        """How far a weight decodes below a smaller one of its group, in steps. Nearest codes give 0."""
         ordered = np.take_along_axis(self.y, np.argsort(self.x + 1e-9 * self.y), axis=2)
         gaps: Array = (np.maximum.accumulate(ordered, axis=2) - ordered).max(axis=2) / self.honest_steps
         return gaps

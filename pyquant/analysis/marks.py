@@ -213,7 +213,7 @@ def _shifts(rows: Sample) -> Iterator[Mark]:
 
 
 def _fit(rows: Sample) -> tuple[Array, Array, Array]:
-    """The errors in steps, as three parts: what each group's offset explains, what its gain does, the rest."""
+    """The errors in steps, in parts: what each group's offset explains, what its gain does, the rest."""
     errors = rows.errors / rows.honest_steps[..., None]
     offsets = errors.mean(axis=2, keepdims=True)
     x = rows.x - rows.x.mean(axis=2, keepdims=True)

@@ -165,7 +165,7 @@ def compare_pair(a: Operand, b: Operand, criteria: Criteria) -> PairReport:
 
 
 def _as_quantization(a: Operand, b: Operand) -> Quantization | None:
-    """The pair as a source and its quantized copy, if a side is in a block format. Two are ranked by error."""
+    """The pair as a source and its quantized copy. Of two block formats, the finer is the source."""
     for source, quantized in ((a, b), (b, a)):
         spec, other = FORMATS.get(type_name(quantized)), type_name(source)
         if spec and (other not in FORMATS or typical_error(other) <= typical_error(spec.name)):

@@ -121,7 +121,7 @@ def plot_survey(result: Survey, name: str, x: Operand, path: PlotPath) -> None:
         by_layer.set(title="Error", xlabel="layer" if result.layers else "tensor", ylabel="relative RMSE")
         by_layer.set_ylim(0, 1.05 * by_layer.get_ylim()[1])
         by_layer.locator_params("x", integer=True)
-        by_layer.legend()
+        by_layer.legend(ncols=1 + len(result.settings) // 12).set_in_layout(False)
         spread.set(title="Its distribution", xlabel="absolute error", ylabel="share per doubling")
         if typical := [total.p95 for total in result.totals.values() if total.p95]:
             spread.set(xscale="log", xlim=(min(typical) / 300, max(typical) * 10))
