@@ -97,7 +97,8 @@ def with_rows(source: Stored, rows: Indices) -> Stored:
         runs = np.split(ascending, np.flatnonzero(np.diff(ascending) > 2) + 1)
         held = np.concatenate([np.arange(run[0], run[-1] + 1) for run in runs])
         data = _joined([read(int(run[0]), int(run[-1] + 1 - run[0])) for run in runs])
-        return data[np.searchsorted(held, wanted)]
+        chosen: Array = data[np.searchsorted(held, wanted)]
+        return chosen
 
     return from_rows(_layout(source.layout.type, (*outer, len(rows), columns)), read_rows)
 

@@ -49,6 +49,19 @@ def test_transformers_computes_the_same_from_the_gguf(checkpoints, tmp_path, cas
         assert (ours(tokens)[0] - wanted).norm() < 1e-4 * wanted.norm()
 
 
+@pytest.mark.parametrize("case", FLOATS)
+def test_a_model_converts_the_same_after_transformers_has_saved_it(checkpoints, tmp_path, case):
+    pytest.importorskip("transformers")
+    tiny.in_transformers(checkpoints(case)).save_pretrained(
+        tmp_path, save_original_format=case in ("mixtral", "qwen35moe")
+    )
+    before, after = (models.load(folder, tokenizer=False) for folder in (checkpoints(case), tmp_path))
+    first, second = models.from_gguf(before), models.from_gguf(after)
+    assert first.config | {"mtp_num_hidden_layers": 0} == second.config | {"mtp_num_hidden_layers": 0}
+    for name in (name for name, link in first.links.items() if not link.idle):
+        assert np.array_equal(before.stored[name].float32(), after.stored[name].float32())
+
+
 # Fields of transformers' configs that do not change what a network computes from text.
 NO_EFFECT = "dropout|pdrop|_token_id|initializer_range|use_cache|pretraining_tp|router_|summary_|_and_upcast"
 READ_BY_HAND = {
