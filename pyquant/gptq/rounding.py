@@ -19,8 +19,9 @@ _PANEL_ROWS = 16
 _TRIAL_NS, _FEEDBACK_NS = 0.3, 0.004  # for a weight and a trial; for a weight and a column
 
 
-def factor_for(hessian: Array, spec: Format, **options: float) -> Factor:
-    return factorise(hessian, (spec.group_size,), **options)
+def runs_of(spec: Format) -> tuple[int, ...]:
+    """The lengths of the runs of columns that must be rounded together."""
+    return (spec.group_size,)
 
 
 def round_rows(
@@ -69,4 +70,4 @@ def quantize(x: Any, format: FormatLike, hessian: Any, *, importance: Any = None
     shape = (source.shape[-1],) * 2
     if h.shape != shape:
         raise ValueError(f"hessian must have shape {shape}, as x.T @ x has, not {h.shape}")
-    return round_rows(source, spec, factor_for(h, spec), **options)
+    return round_rows(source, spec, factorise(h, runs_of(spec)), **options)

@@ -23,14 +23,16 @@ _HOMES = {
     "load_scales": ".observing",
     "load_tokenizer": ".loading",
     "perplexity": ".scoring",
-    "quantize_calibrated": ".calibrated_file",
+    "quantize_calibrated": ".calibration",
     "quantize_model": ".swapping",
+    "quantize_to_size": ".calibration",
 }
 __all__ = ["QuantizedWeight"]
 __all__ += list(_HOMES)
 
 if TYPE_CHECKING:
-    from .calibrated_file import quantize_calibrated as quantize_calibrated
+    from .calibration import quantize_calibrated as quantize_calibrated
+    from .calibration import quantize_to_size as quantize_to_size
     from .layers import QuantizedEmbedding as QuantizedEmbedding
     from .layers import QuantizedLinear as QuantizedLinear
     from .loading import load_model as load_model

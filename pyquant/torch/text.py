@@ -1,6 +1,5 @@
 """Text as chunks of tokens, cut from a string or a file as llama.cpp cuts it."""
 
-import itertools
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -13,10 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..files.disk import PathLike
-from ..files.writing import Progress
 
 CONTEXT = 512
-_CACHE_BYTES = 1 << 29  # for the keys and values of the samples being written
 _PIECE = 1 << 15  # characters: a tokenizer takes 200 bytes for each, and does not answer Ctrl-C meanwhile
 _OVERLAP = 256  # characters before a cut that are tokenized again with what follows it
 _LAST_WORD_END = re.compile(r".*\w(?=\W)", re.DOTALL)
@@ -130,28 +127,3 @@ def cut_chunks(model: Any, text: Any, tokenizer: Any, context: int | None, chunk
     if tokenizer is not None and (first := first_token(tokenizer)) is not None:
         rows[:, 0] = first
     return rows
-
-
-def sample_chunks(model: Any, tokenizer: Any, count: int, length: int, progress: Progress) -> Tensor:
-    """Text that the model writes itself. Each chunk starts from a random token, for variety."""
-    config, random = model.config, torch.Generator().manual_seed(0)
-    rows = torch.randint(min(len(tokenizer), config.vocab_size), (count, 1), generator=random)
-    if (first := first_token(tokenizer)) is not None:
-        rows = torch.cat([torch.full_like(rows, first), rows], dim=1)
-    shared = config.num_attention_heads // (
-        getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    )
-    token_bytes = 2 * config.num_hidden_layers * config.hidden_size // shared * model.dtype.itemsize
-    batches = rows.tensor_split(min(count, -(-count * length * token_bytes // _CACHE_BYTES)))
-    steps = itertools.count(1)
-
-    def draw(_: Tensor, scores: Tensor) -> Tensor:
-        """Makes a random token the likeliest: several times as fast as generate's own sampling."""
-        progress(next(steps), len(batches) * (length - rows.shape[1]))
-        totals = scores.softmax(-1).cumsum_(-1)
-        drawn = torch.searchsorted(totals, torch.rand(len(scores), 1, generator=random) * totals[:, -1:])
-        return scores.scatter_(1, drawn.clamp(max=scores.shape[1] - 1), torch.inf)
-
-    options = {"max_length": length, "do_sample": False, "eos_token_id": None, "logits_processor": [draw]}
-    with evaluating(model):
-        return torch.cat([model.generate(b, attention_mask=torch.ones_like(b), **options) for b in batches])

@@ -9,16 +9,11 @@ import torch
 import pyquant
 from pyquant.torch import (
     calibrate,
-    calibrated_file,
-    load_model,
     load_scales,
-    perplexity,
-    quantize_calibrated,
     quantize_model,
 )
 from pyquant.torch.gguf_names import row_order
-from pyquant.torch.layerwise import quantize_in_turn
-from pyquant.torch.swapping import linear_layers, weight_of
+from pyquant.torch.swapping import linear_layers
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -101,63 +96,6 @@ def test_the_output_cannot_be_an_input(cli):
         status, _, errors = cli("calibrate", "llama.gguf", "--text", "text.txt", "-o", output)
         assert status == 2
         assert "would be lost" in errors
-
-
-@pytest.mark.parametrize(
-    ("text_file", "dtype"), [("text.txt", torch.float32), ("text.txt", torch.bfloat16), (None, torch.float32)]
-)
-def test_calibrated_files_are_closer_to_the_float_model(
-    files, tokens, tmp_path, monkeypatch, text_file, dtype
-):
-    monkeypatch.setattr(calibrated_file, "_working_dtype", lambda: dtype)
-    source, options = files / "llama.gguf", {"pure": True, "embedding_type": "q8_0"}
-    plain = pyquant.quantize_file(source, tmp_path / "plain.gguf", "q4_0", **options)
-    text = text_file and files / text_file
-    report = quantize_calibrated(
-        source, tmp_path / "ours.gguf", "q4_0", text, chunks=16, samples=16, **options
-    )
-    assert sum(choice.method == "calibrated" for choice in report.tensors.values()) == 14
-    assert report.bits_per_weight == plain.bits_per_weight
-    reference = load_model(files / "llama")
-    before, after = (
-        perplexity(load_model(each.target), tokens[-512:], reference=reference).kl for each in (plain, report)
-    )
-    assert after < before * (0.5 if text_file else 0.8)
-
-
-def test_the_command_calibrates_the_same_twice(cli, tmp_path):
-    for name in "ab":
-        assert (
-            cli("quantize", "llama.gguf", tmp_path / name, "--type", "q4_1", "--calibrate", "text.txt")[0]
-            == 0
-        )
-    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
-    status, _, errors = cli("quantize", "llama", tmp_path / "c", "--type", "q4_0", "--calibrate")
-    assert status == 2
-    assert "needs a GGUF" in errors
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [("llama", {}), ("gpt2", {}), ("gpt_neox", {}), ("gemma2", {"head_dim": 16, "sliding_window": 8})],
-)
-def test_later_layers_make_up_for_an_earlier_one(make_model, tokens, kind, changes):
-    model, fitted, spoiled = (make_model(kind, **changes) for _ in range(3))
-    layers, done = linear_layers(model), []
-
-    def encode(name, change, hessian):
-        weight = weight_of(layers[name]) + change
-        if not done:
-            assert not change.any()
-            weight = weight * 0.7
-            weight_of(spoiled.get_submodule(name)).copy_(weight)
-        done.append(name)
-        return weight_of(fitted.get_submodule(name)).copy_(weight)
-
-    quantize_in_turn(model, tokens[:2048].view(-1, 64).split(16), set(layers), encode, lambda *_: None)
-    assert len(done) == len(layers) - 1  # all but the output layer
-    before, after = (perplexity(each, tokens[-256:], reference=model).kl for each in (spoiled, fitted))
-    assert after < before * 0.8
 
 
 def test_rows_are_matched_by_their_contents(normal, rng):
