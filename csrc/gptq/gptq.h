@@ -10,8 +10,8 @@ typedef struct {
     const float *factor; // [columns][columns] the share of column i's error that a later column j takes on is
                          // at [j][i]
     const float *costs;  // [columns] the price of each column's squared distance from its target
-    int trial_count;     // 0 keeps the scales that the blocks have; otherwise a multiple of 4
-    const float *trials; // [trial_count][2] see `propose` in levels.h
+    int trial_count;     // 0 keeps the scales that the blocks have; for levels.h, a multiple of 4
+    const float *trials; // [trial_count][2] what levels.h or codewords.h makes scales from
 } pq_gptq_plan;
 
 // Rewrites `data`, which holds `x` already quantized. Returns 0 if there was no memory for scratch.

@@ -1,5 +1,6 @@
 // GPTQ's kernel, one row to a lane. No multiply-add is fused, so that every ISA gives the same bytes.
 #pragma once
+#include "codewords.h"
 #include "levels.h"
 
 // A column's target is its weight, plus its share of the errors of all earlier groups.
@@ -22,6 +23,9 @@ NOINLINE void gptq_round_group(pq_gptq_group *g) {
     for (int lane = 0; lane < GPTQ_ROWS; lane += LANES) {
         vf targets[GPTQ_MAX_GROUP];
         find_targets(g, lane, targets);
-        round_to_levels(g, lane, targets);
+        if (g->codewords.format)
+            round_to_codewords(g, lane, targets);
+        else
+            round_to_levels(g, lane, targets);
     }
 }

@@ -17,3 +17,9 @@ INLINE vf inverse_or_zero(vf v) {
     const vf quotient = f_div(f_set(1), v);
     return f_select(f_less(magnitude_of(quotient), f_set(INFINITY)), quotient, f_set(0));
 }
+
+// A target, moved by its shares of the first `count` errors.
+INLINE vf add_shares(vf target, const float *shares, const vf *errors, int count) {
+    for (int i = 0; i < count; i++) target = f_add(target, f_mul(errors[i], f_set(shares[i])));
+    return target;
+}

@@ -18,27 +18,29 @@ INLINE vf nearest_storable(const pq_gptq_storable *s, int lane, vf wanted) {
 // first is the level at which the signed absmax falls.
 INLINE void propose(const pq_gptq_group *g, int lane, const float *trial, vf min, vf max, vf *scale,
                     vf *offset) {
-    if (g->has_offset) {
+    if (g->levels.has_offset) {
         const vf step = f_mul(f_sub(max, min), f_set(1 / (trial[1] - trial[0])));
-        *scale = nearest_storable(&g->scales, lane, step);
-        *offset = nearest_storable(&g->offsets, lane, f_sub(min, f_mul(step, f_set(trial[0]))));
+        *scale = nearest_storable(&g->levels.scales, lane, step);
+        *offset = nearest_storable(&g->levels.offsets, lane, f_sub(min, f_mul(step, f_set(trial[0]))));
     } else {
         const vf absmax = f_select(f_less(magnitude_of(max), magnitude_of(min)), min, max);
         const vf step = f_mul(absmax, f_set(1 / trial[0]));
-        *scale = nearest_storable(&g->scales, lane, g->scales.low < 0 ? step : magnitude_of(step));
+        *scale =
+            nearest_storable(&g->levels.scales, lane, g->levels.scales.low < 0 ? step : magnitude_of(step));
         *offset = f_set(0);
     }
 }
 
 INLINE void nearest_levels(const pq_gptq_group *g, int count, const vf *steps, vf *levels) {
-    if (!g->codebook_size) {
-        EACH(k, count) levels[k] = f_min(f_max(nearest_whole(steps[k]), f_set(g->low)), f_set(g->high));
+    if (!g->levels.codebook_size) {
+        EACH(k, count)
+            levels[k] = f_min(f_max(nearest_whole(steps[k]), f_set(g->levels.low)), f_set(g->levels.high));
         return;
     }
-    EACH(k, count) levels[k] = f_set(g->low);
-    for (int i = 1; i < g->codebook_size; i++) {
-        const vf midpoint = f_set(0.5f * (g->codebook[i - 1] + g->codebook[i])),
-                 above = f_set(g->codebook[i]);
+    EACH(k, count) levels[k] = f_set(g->levels.low);
+    for (int i = 1; i < g->levels.codebook_size; i++) {
+        const vf midpoint = f_set(0.5f * (g->levels.codebook[i - 1] + g->levels.codebook[i])),
+                 above = f_set(g->levels.codebook[i]);
         EACH(k, count) levels[k] = f_select(f_less(midpoint, steps[k]), above, levels[k]);
     }
 }
@@ -65,7 +67,7 @@ INLINE void run_trials(pq_gptq_group *g, int lane, const vf *targets, const vf *
             cost[k] = f_add(cost[k], f_mul(f_mul(miss, miss), price));
         }
         if (is_final) {
-            store_lanes(g->levels[j], lane, levels[0]);
+            store_lanes(g->levels.chosen[j], lane, levels[0]);
             store_lanes(g->errors[column], lane, errors[j][0]);
         }
     }
@@ -74,9 +76,9 @@ INLINE void run_trials(pq_gptq_group *g, int lane, const vf *targets, const vf *
 INLINE void round_to_levels(pq_gptq_group *g, int lane, const vf *targets) {
     vf min = f_set(INFINITY), max = f_set(-INFINITY);
     for (int j = 0; j < g->size; j++) min = f_min(min, targets[j]), max = f_max(max, targets[j]);
-    if (g->offsets.low == 0) min = f_min(min, f_set(0)); // K-quants store mins, which only go down
+    if (g->levels.offsets.low == 0) min = f_min(min, f_set(0)); // K-quants store mins, which only go down
 
-    vf best_scale = load_lanes(g->scale, lane), best_offset = load_lanes(g->offset, lane);
+    vf best_scale = load_lanes(g->levels.scale, lane), best_offset = load_lanes(g->levels.offset, lane);
     vf least = f_set(INFINITY), scale[TRIALS_TOGETHER], offset[TRIALS_TOGETHER], cost[TRIALS_TOGETHER];
     for (int first = 0; first < g->plan->trial_count; first += TRIALS_TOGETHER) {
         EACH(k, TRIALS_TOGETHER)
@@ -91,6 +93,6 @@ INLINE void round_to_levels(pq_gptq_group *g, int lane, const vf *targets) {
         }
     }
     run_trials(g, lane, targets, &best_scale, &best_offset, true, cost);
-    store_lanes(g->scale, lane, best_scale);
-    store_lanes(g->offset, lane, best_offset);
+    store_lanes(g->levels.scale, lane, best_scale);
+    store_lanes(g->levels.offset, lane, best_offset);
 }

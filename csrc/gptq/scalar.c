@@ -1,6 +1,8 @@
 // GPTQ's kernel for the scalar ISA: vectors of one lane.
 #include "compiler.h"
 
+#include <math.h>
+
 #define LANES 1
 typedef float vf;
 typedef bool vm;
@@ -14,7 +16,9 @@ INLINE vf f_mul(vf a, vf b) { return a * b; }
 INLINE vf f_div(vf a, vf b) { return a / b; }
 INLINE vf f_min(vf a, vf b) { return a < b ? a : b; }
 INLINE vf f_max(vf a, vf b) { return a > b ? a : b; }
+INLINE vf f_sqrt(vf v) { return sqrtf(v); }
 INLINE vm f_less(vf a, vf b) { return a < b; }
+INLINE vm f_equal(vf a, vf b) { return a == b; }
 INLINE vf f_select(vm m, vf yes, vf no) { return m ? yes : no; }
 
 #include "kernel.h"

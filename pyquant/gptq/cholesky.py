@@ -26,12 +26,6 @@ class Factor(NamedTuple):
     def costs_by_column(self) -> Floats:
         return self.costs[np.argsort(self.order)]
 
-    def loss(self, errors: Floats) -> Floats:
-        """e H e' for each row e."""
-        misses = np.take(errors, self.order, axis=1) @ self.matrix.T
-        losses: Floats = np.square(misses) @ self.costs * self.scale
-        return losses
-
 
 def _column_order(energy: Array, runs: tuple[int, ...]) -> Array:
     """By falling energy, since the first columns have most others to correct them."""

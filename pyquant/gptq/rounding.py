@@ -16,12 +16,18 @@ from .cholesky import Factor, factorise
 from .trials import trials_for
 
 _PANEL_ROWS = 16
-_TRIAL_NS, _FEEDBACK_NS = 0.3, 0.004  # for a weight and a trial; for a weight and a column
+_OCTET = 8  # weights that a grid format rounds together
+
+_TRIAL_NS, _GRID_TRIAL_NS, _FEEDBACK_NS = (
+    0.4,
+    10,
+    0.004,
+)  # for a weight and a trial; for a weight and a column
 
 
 def runs_of(spec: Format) -> tuple[int, ...]:
     """The lengths of the runs of columns that must be rounded together."""
-    return (spec.group_size,)
+    return (_OCTET, spec.group_size) if spec.has_grid else (spec.group_size,)
 
 
 def round_rows(
@@ -38,6 +44,8 @@ def round_rows(
     searches = all(value is None for value in rule.values())
     is_weighted = searches or str(rule.get("method")).lower() in methods(spec.name, importance=True)
     importance = factor.costs_by_column() if is_weighted and x.size else None
+    if searches and spec.has_grid:
+        rule = {"method": "rmse"}  # only the blocks' scales are kept, and this finds them fastest
     q = encoding.quantize(x, spec.name, importance=importance, out=out, isa=isa, threads=threads, **rule)
     if not x.size:
         return q
@@ -49,7 +57,9 @@ def round_rows(
     plan = ffi.new("pq_gptq_plan *", (spec.id, columns, *arrays, len(trials), kept_trials))
 
     rows, blocks = x.reshape(-1, columns), q._bytes.reshape(x.size // columns, -1)
-    work = x.size * (len(trials) * _TRIAL_NS + columns * _FEEDBACK_NS)
+    work = x.size * (
+        (len(trials) + 1) * (_GRID_TRIAL_NS if spec.has_grid else _TRIAL_NS) + columns * _FEEDBACK_NS
+    )
     work *= SCALAR_SLOWDOWN if isa_id == SCALAR else 1
     count = thread_count(threads, work)
     for first, length in chunks(len(rows), work / count, _PANEL_ROWS * count):

@@ -1,4 +1,4 @@
-"""The scales that GPTQ tries for each group. `propose` in csrc/gptq/levels.h says what the numbers mean."""
+"""The scales that GPTQ tries for each group. levels.h and codewords.h in csrc/gptq read the numbers."""
 
 import functools
 
@@ -8,6 +8,19 @@ from ..core.arrays import Array, Floats
 from ..core.registry import Format
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+# For formats with few levels or coarse scales: the levels between which the absmax may fall, and the count.
+_ABSMAX_LEVELS = {"q1_0": (1, 6, 24), "tq1_0": (1, 4.5, 24), "tq2_0": (1, 4.5, 24), "nvfp4": (7, 16, 16)}
+# For grids: the root mean square of a well fitted group's levels, and how many sub-scales to try around that.
+_GRIDS = {
+    "iq1_s": (5.8, 3),
+    "iq1_m": (5.8, 3),
+    "iq2_xxs": (22, 5),
+    "iq2_xs": (22, 5),
+    "iq2_s": (22, 5),
+    "iq3_xxs": (27, 5),
+    "iq3_s": (6.5, 5),
+}
 
 
 def _with_offset(low: int, high: int) -> Array:
@@ -30,8 +43,12 @@ def trials_for(spec: Format) -> Floats:
     """Twice as many would lower the loss by about 1%."""
     if spec.name == "mxfp4":  # Powers of two are too far apart to gain.
         return np.empty((0, 2), np.float32)
-    levels = spec.levels or (-spec.zero, (1 << spec.bits) - 1 - spec.zero)
-    low, high = min(levels), max(levels)
+    if spec.name in _GRIDS:
+        level, count = _GRIDS[spec.name]
+        return np.array([(1 / level, step - count // 2) for step in range(count)], np.float32)
+    if spec.name in _ABSMAX_LEVELS:
+        return np.linspace(*_ABSMAX_LEVELS[spec.name], dtype=np.float32)[:, None].repeat(2, axis=1)
+    low, high = min(spec.values), max(spec.values)
     return (_with_offset(low, high) if spec.has_offset else _without_offset(low, high, spec.bits)).astype(
         np.float32
     )

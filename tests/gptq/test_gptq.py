@@ -2,7 +2,11 @@ import numpy as np
 import pytest
 
 import pyquant
+from pyquant import gptq
 from pyquant.core.fields import split
+from pyquant.core.registry import FORMATS
+
+EVERY_FORMAT = pytest.mark.parametrize("format", pyquant.formats())
 
 
 @pytest.fixture
@@ -17,6 +21,7 @@ def cost(w, q, hessian):
     return np.sum(error @ hessian * error)
 
 
+@EVERY_FORMAT
 def test_feedback_beats_importance(format, normal, hessian):
     w = normal(8, 512)
     method = pyquant.methods(format, importance=True)[0]
@@ -41,21 +46,39 @@ def test_with_a_method_it_is_gptq_on_that_methods_scales(normal, hessian):
     np.testing.assert_allclose(np.asarray(actual), w, atol=1e-6)
 
 
-def test_threads_layout_and_the_hessians_size_change_no_byte(isa, normal, hessian):
+@pytest.mark.parametrize("format", ["q4_k", "iq4_nl", "nvfp4", "iq1_m", "iq2_xxs", "iq3_s"])
+def test_threads_layout_and_the_hessians_size_change_no_byte(isa, format, normal, hessian):
     w = normal(2, 17, 512).astype(np.float16)
-    expected = pyquant.quantize(w.astype(np.float32), "q4_k", hessian=hessian, threads=1, isa="scalar")
-    actual = pyquant.quantize(np.asfortranarray(w), "q4_k", hessian=hessian * 2.0**40, threads=3, isa=isa)
+    expected = pyquant.quantize(w.astype(np.float32), format, hessian=hessian, threads=1, isa="scalar")
+    actual = pyquant.quantize(np.asfortranarray(w), format, hessian=hessian * 2.0**40, threads=3, isa=isa)
     assert np.array_equal(actual.data, expected.data)
 
 
+@EVERY_FORMAT
 def test_degenerate_input_gives_sane_weights(format, normal):
     w = normal(4, 256) * np.float32([[1], [0], [1e-30], [1e4]])
     few = normal(3, 256) * (np.arange(256) > 40)  # dead inputs, and fewer tokens than columns
-    plain = np.linalg.norm(np.asarray(pyquant.quantize(w, format)) - w, axis=1)
+    plain = np.linalg.norm(np.asarray(pyquant.quantize(w, format, importance=np.ones(256))) - w, axis=1)
     for hessian in (np.zeros((256, 256)), few.T @ few):
         errors = np.linalg.norm(np.asarray(pyquant.quantize(w, format, hessian=hessian)) - w, axis=1)
         assert (errors <= 3 * plain + 1e-6).all()
     assert pyquant.quantize(w[:0], format, hessian=np.eye(256)).shape == (0, 256)
+
+
+def test_feedback_across_rows_lowers_the_two_sided_cost(normal, hessian):
+    w, spec = normal(32, 512), FORMATS["q4_0"]
+    gradients = normal(2, 200, 3) @ normal(2, 3, 16) + 0.3 * normal(2, 200, 16)
+    heads, factor = gradients.swapaxes(1, 2) @ gradients, gptq.factorise(hessian, gptq.runs_of(spec))
+    both, columns = (
+        (np.asarray(q) - w).reshape(2, 16, 512)
+        for q in (
+            gptq.round_heads(w, spec, factor, *gptq.factorise_heads(heads)),
+            gptq.round_rows(w, spec, factor),
+        )
+    )
+    share = np.sum(heads @ both @ hessian * both) / np.sum(heads @ columns @ hessian * columns)
+    assert share < 0.5
+    assert share == pytest.approx(np.mean([gptq.share_left(head, head) for head in heads]), rel=0.3)
 
 
 @pytest.mark.parametrize(
