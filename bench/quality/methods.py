@@ -9,7 +9,7 @@ import sys
 import pyquant
 from pyquant.cli.output import print_table
 from pyquant.torch import load_model
-from pyquant.torch.swapping import linear_layers, weight_of
+from pyquant.torch.matrices import linear_layers, weight_of
 
 METHODS = "symmetric,full_range,tie_break,best_of_two,rmse,mad,weighted"
 

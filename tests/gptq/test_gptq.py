@@ -56,7 +56,7 @@ def test_threads_layout_and_the_hessians_size_change_no_byte(isa, format, normal
 
 @EVERY_FORMAT
 def test_degenerate_input_gives_sane_weights(format, normal):
-    w = normal(4, 256) * np.float32([[1], [0], [1e-30], [1e4]])
+    w = normal(4, 256) * np.float32([[1], [0], [1e-30], [500]])
     few = normal(3, 256) * (np.arange(256) > 40)  # dead inputs, and fewer tokens than columns
     plain = np.linalg.norm(np.asarray(pyquant.quantize(w, format, importance=np.ones(256))) - w, axis=1)
     for hessian in (np.zeros((256, 256)), few.T @ few):

@@ -9,7 +9,9 @@ import torch
 
 import pyquant
 from pyquant.torch import load_model, perplexity, quantize_calibrated, quantize_to_size
-from pyquant.torch.calibration import blocks, fitting, jobs, moments, sensitivity
+from pyquant.torch.calibration import blocks, fitting, jobs, moments, sensitivity, texts
+
+from ..models import tiny
 
 SMALL = {"chunks": 16, "samples": 8}
 
@@ -174,3 +176,25 @@ def test_an_expert_that_saw_few_tokens_is_no_worse_than_with_importance(normal, 
         for how in ({"hessian": shrunk}, {"importance": importance})
     )
     assert np.sum(ours @ truth * ours) <= np.sum(plain @ truth * plain)
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gemma2", "gemma4", "qwen35", "qwen3moe", "gpt-oss"])
+def test_every_kind_of_block_is_calibrated(case, tmp_path, monkeypatch):
+    """Fused, reordered and transposed matrices, untied outputs, shared keys, recurrences and experts."""
+    monkeypatch.setattr(texts, "CONTEXT", 32)
+    monkeypatch.setattr(texts, "_MEASURED_TOKENS", 256)
+    monkeypatch.setattr(texts, "_JUDGED_TOKENS", 256)
+    tiny.write_checkpoint(source := tmp_path / "checkpoint", case)
+    plain = pyquant.quantize_file(source, tmp_path / "plain.gguf", "q5_0", pure=True)
+    (ours,) = quantize_to_size(source, tmp_path / "ours.gguf", plain.nbytes, calibrate=True, samples=32)
+    left = [name for name, choice in ours.report.tensors.items() if choice.method not in (None, "calibrated")]
+    assert all(re.match(r"per_layer|blk.\d.(nextn|attn_[kv])", name) for name in left), left
+
+    reference = load_model(source)
+    tokens = pyquant.load(next(tmp_path.glob("cache/*/*/*/samples.gguf")))["tokens"][-8:]  # those held out
+    before, after = (
+        perplexity(load_model(report.target), tokens, reference=reference, context=32).kl
+        for report in (plain, ours.report)
+    )
+    assert after < 0.9 * before
+    assert ours.kl == pytest.approx(after, rel=0.2)
