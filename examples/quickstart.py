@@ -5,12 +5,18 @@ python examples/quickstart.py model.safetensors   # a real layer
 """
 
 import argparse
+import os
 import timeit
 from collections.abc import Callable
 
-import numpy as np
+# Both sides are timed on one thread. On a busy machine, NumPy's threads can take a hundred times as long.
+for library in ("PYQUANT", "OMP", "OPENBLAS", "MKL"):
+    os.environ[f"{library}_NUM_THREADS"] = "1"
+os.environ["VECLIB_MAXIMUM_THREADS"] = "1"
 
-import pyquant
+import numpy as np  # noqa: E402
+
+import pyquant  # noqa: E402
 
 
 def real_layer(path: str, name: str | None) -> tuple[str, np.ndarray]:
@@ -54,7 +60,7 @@ def main() -> None:
     np.testing.assert_allclose(dot, pyquant.vec_dot_q4_0(row, x8, isa="scalar"), atol=tolerance)
     np.testing.assert_allclose(y, pyquant.linear(x, w, isa="scalar"), atol=tolerance)
 
-    print(f"{name!r}, {weights.shape[0]} x {weights.shape[1]}, on {pyquant.isas()[0]}")
+    print(f"{name!r}, {weights.shape[0]} x {weights.shape[1]}, on {pyquant.isas()[0]}, one thread")
     print("check         quantize, vec_dot_q4_0 and w @ x agree with the scalar path")
     print(f"size          {weights.nbytes / 1e6:.2f} MB as float32, {w.nbytes / 1e6:.2f} MB as q4_0")
     error = np.linalg.norm(pyquant.dequantize(w) - weights) / np.linalg.norm(weights)

@@ -29,3 +29,9 @@ def test_links_lead_to_files(name):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", PAGES[name].read_text(encoding="utf-8"))
     targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
     assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(("name", "says"), [("quickstart", "agree"), ("search_embeddings", "row 200,007")])
+def test_example_programs_run(name, says, fresh_python):
+    path = PROJECT / "examples" / f"{name}.py"
+    assert says in fresh_python(f"import runpy; runpy.run_path({str(path)!r}, run_name='__main__')")
