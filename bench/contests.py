@@ -18,7 +18,7 @@ import numpy as np
 import pyquant
 from pyquant import QTensor
 from pyquant._native import ffi, lib
-from pyquant.core.arrays import FLOAT32, UINT8, Array, empty, float_dtype
+from pyquant.core.arrays import FLOAT32, UINT8, Array, empty
 from pyquant.core.registry import FORMATS, find_isa
 
 from . import ggml, machine, rivals
@@ -59,7 +59,10 @@ def importance_for(columns: int) -> Array:
 
 @functools.lru_cache(maxsize=1)
 def weights(format: str, shape: tuple[int, int]) -> QTensor:
-    distinct = pyquant.quantize(floats(min(shape[0], _DISTINCT_ROWS), shape[1]), format).data
+    importance = importance_for(shape[1]) if FORMATS[format].needs_importance else None
+    distinct = pyquant.quantize(
+        floats(min(shape[0], _DISTINCT_ROWS), shape[1]), format, importance=importance
+    ).data
     out = empty(FORMATS[format].data_shape(shape), UINT8)
     return QTensor(np.take(distinct, np.arange(shape[0]), axis=0, out=out, mode="wrap"), format, shape)
 
@@ -105,19 +108,6 @@ def quantize(case: Case, importance: bool = False) -> Contest:
     if np.mean(vector() != chunk()) > 1e-3:
         raise AssertionError("ggml's vector path gave a wrong result")
     return contest._replace(peers={"ggml vector": vector})
-
-
-def quantize_from_memory(case: Case) -> Contest:
-    x = floats(*case.shape)
-    contest = Contest(_quantizer(case, x), {}, "GB/s", x.nbytes / 1e9)
-    return checked(contest, weights(case.format, case.shape).data)._replace(peers=machine.readers(x))
-
-
-def quantize_narrow(case: Case, dtype: str) -> Contest:
-    x, wide = floats(*case.shape).astype(float_dtype(dtype)), empty(case.shape, FLOAT32)
-    wide[...] = x
-    contest = Contest(_quantizer(case, x), {"float32": _quantizer(case, wide)}, "G weights/s", x.size / 1e9)
-    return checked(contest, pyquant.quantize(wide, case.format, isa="scalar").data)
 
 
 def dequantize(case: Case) -> Contest:
@@ -177,16 +167,28 @@ def linear(case: Case, packed: bool = True, from_memory: bool = False) -> Contes
     peers = graphs if packed else {"ggml plain": graphs["ggml plain"]}
     contest = _product_contest(_linear(case, x, matrices * repeats), peers, x, w, copies * repeats)
     if not from_memory:
-        return contest._replace(limits=machine.int8_peak(round(contest.work * 1e9)))
+        return contest._replace(limits=machine.int8_peak(case.isa, round(contest.work * 1e9)))
     memory = empty((copies * w.nbytes,), UINT8)
     memory.fill(1)
     return contest._replace(unit="GB/s", work=memory.nbytes / 1e9, limits=machine.readers(memory))
 
 
-def unpacked_beside_packed(case: Case) -> Contest:
+def experts(case: Case, count: int = 64, used: int = 8) -> Contest:
+    """Against ggml_mul_mat_id. One token takes other experts on each call, so that they come from memory."""
     x, w = _operands(case)
-    packed = _linear(case, x, [pyquant.pack(w, isa=case.isa)])
-    return _product_contest(_linear(case, x, [w]), {"packed": packed}, x, w)
+    stack = QTensor(np.tile(w.data, (count, 1, 1)), w.format, (count, *w.shape))
+    random, calls = np.random.default_rng(3), count // used * 2 if case.batch == 1 else 1
+    choices = [
+        np.argsort(random.random((case.batch, count)))[:, :used].astype(np.int32) for _ in range(calls)
+    ]
+    packed = pyquant.pack(stack, isa=case.isa)
+
+    def ours() -> Array:
+        return [pyquant.linear(x, packed, experts=ids, isa=case.isa, threads=1) for ids in choices][-1]
+
+    peers = ggml.load(case.build).graphs(x, stack, routes=choices)
+    contest = Contest(ours, peers, "GOP/s", 2 * len(x) * w.size * used * calls / 1e9)
+    return checked(contest, product(x, w)[:, None].repeat(used, axis=1), 0.02)
 
 
 def threads(case: Case, count: int | None) -> Contest:
@@ -195,17 +197,24 @@ def threads(case: Case, count: int | None) -> Contest:
     contest = _product_contest(
         _linear(case, x, packed, count), {"one thread": _linear(case, x, packed)}, x, w
     )
-    return contest._replace(limits=machine.int8_peak_on(count, round(contest.work * 1e9)) if count else {})
+    return contest._replace(
+        limits=machine.int8_peak_on(case.isa, count, round(contest.work * 1e9)) if count else {}
+    )
 
 
 def _numpy(x: Array, w: QTensor) -> dict[str, Run]:
     return {"NumPy float32": partial(np.matmul, x, pyquant.dequantize(w).T)}
 
 
-def beside_numpy(case: Case, activations: str = "int8") -> Contest:
-    x, w = _operands(case)
-    ours = partial(pyquant.linear, x, w, activations=activations, isa=case.isa, threads=1)
-    return _product_contest(ours, _numpy(x, w), x, w)
+def float_row_from_memory(case: Case) -> Contest:
+    """Both sides go through as many separate matrices, enough that ours do not fit in cache."""
+    (x,), w = _operands(case)
+    copies = math.ceil(BEYOND_CACHE / 3 / w.nbytes)
+    ours = [pyquant.pack(w, isa=case.isa) for _ in range(copies)]
+    decoded = [pyquant.dequantize(w) for _ in range(copies)]
+    multiply = partial(pyquant.linear, x, activations="float32", isa=case.isa, threads=1)
+    peers = {"NumPy float32": lambda: [matrix @ x for matrix in decoded][-1]}
+    return _product_contest(lambda: list(map(multiply, ours))[-1], peers, x[None], w, copies)
 
 
 def beside_everyone(case: Case) -> Contest:
@@ -215,15 +224,17 @@ def beside_everyone(case: Case) -> Contest:
     return _product_contest(_linear(case, x, [pyquant.pack(w, isa=case.isa)]), peers, x, w)
 
 
-# ---- The cost of a call from Python, with default arguments
+# ---- The cost of a call from Python
 
 
-def python_dot(case: Case, rounded: bool) -> Contest:
+def python_dot(case: Case, quantized: bool) -> Contest:
     a = weights(case.format, case.shape)[0]
     decoded, x = floats(2, a.size, seed=1)
     x += pyquant.dequantize(a, out=decoded)
-    ours = partial(getattr(pyquant, f"vec_dot_{a.format}"), a, pyquant.quantize(x, "q8_0") if rounded else x)
-    return checked(Contest(ours, {"np.dot": partial(np.dot, decoded, x)}, "ns"), decoded @ x, 0.005)
+    dot, numpy_dot, isa = getattr(pyquant, f"vec_dot_{a.format}"), np.dot, case.isa
+    b = pyquant.quantize(x, "q8_0") if quantized else x
+    contest = Contest(lambda: dot(a, b, isa=isa), {"np.dot": lambda: numpy_dot(decoded, x)}, "ns")
+    return checked(contest, decoded @ x, 0.005)
 
 
 def python_quantize(case: Case) -> Contest:

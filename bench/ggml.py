@@ -5,7 +5,7 @@ import functools
 import mmap
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -19,7 +19,7 @@ from .peer import library
 
 GGML_FORMATS = [name for name, spec in FORMATS.items() if spec.ggml_type is not None]
 
-_F32 = 0
+_F32, _I32 = 0, 26
 _NUMPY_HUGE_PAGES = 4 << 20  # NumPy asks Linux for huge pages from this many bytes
 _RowFunction = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 _SILENCE = ctypes.CFUNCTYPE(None)(lambda: None)
@@ -55,6 +55,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "init": (_P, _ContextParams),
     "free": (None, _P),
     "new_tensor_2d": (_P, _P, c_int, c_int64, c_int64),
+    "new_tensor_3d": (_P, _P, c_int, c_int64, c_int64, c_int64),
+    "mul_mat_id": (_P, _P, _P, _P, _P),
     "get_data": (_P, _P),
     "mul_mat": (_P, _P, _P, _P),
     "new_graph_custom": (_P, _P, c_size_t, c_bool),
@@ -145,23 +147,45 @@ class Ggml:
         name = self.c.get_type_traits(traits.vec_dot_type)[0].name.decode()
         return traits.vec_dot, self.vector_quantizer(x, traits.vec_dot_type)(), name
 
-    def graphs(self, x: Array, w: QTensor, copies: int = 1, repeats: int = 1) -> dict[str, "Graph"]:
+    def graphs(
+        self, x: Array, w: QTensor, copies: int = 1, repeats: int = 1, routes: Sequence[Array] = ()
+    ) -> dict[str, "Graph"]:
         """A graph for each layout of the weights that this build can multiply."""
-        graphs = {name: Graph(self, kind, x, w, copies, repeats) for name, kind in self.layouts.items()}
+        graphs = {
+            name: Graph(self, kind, x, w, copies, repeats, routes) for name, kind in self.layouts.items()
+        }
         return {f"ggml {name}": graph for name, graph in graphs.items() if graph.supported}
 
 
 class Graph:
-    """`x @ w.T` on each of `copies` separate matrices, `repeats` times over, planned once as one graph."""
+    """`x @ w.T` on each of `copies` separate matrices, `repeats` times over, planned once as one graph.
 
-    def __init__(self, ggml: Ggml, layout: int, x: Array, w: QTensor, copies: int, repeats: int) -> None:
+    With `routes`, `w` is a stack of experts, and there is one product for each array of their ids.
+    """
+
+    def __init__(
+        self,
+        ggml: Ggml,
+        layout: int,
+        x: Array,
+        w: QTensor,
+        copies: int,
+        repeats: int,
+        routes: Sequence[Array],
+    ) -> None:
         self.c, self.backend = c, backend = ggml.c, ggml.backend
-        nodes, (rows, columns) = copies * repeats, w.shape
+        nodes, (rows, columns) = copies * repeats + 2 * len(routes), w.shape[-2:]
         stored, working = (c.init(_ContextParams(2048 * (nodes + 16), None, True)) for _ in range(2))
         kind = FORMATS[w.format].ggml_type
-        weights = [c.new_tensor_2d(stored, kind, columns, rows) for _ in range(copies)]
-        tokens = c.new_tensor_2d(working, _F32, columns, len(x))
-        products = [c.mul_mat(working, matrix, tokens) for matrix in weights * repeats]
+        ids = [c.new_tensor_2d(working, _I32, *route.shape[::-1]) for route in routes]
+        if routes:
+            weights = [c.new_tensor_3d(stored, kind, columns, rows, len(w))]
+            tokens = c.new_tensor_3d(working, _F32, columns, 1, len(x))
+            products = [c.mul_mat_id(working, weights[0], tokens, chosen) for chosen in ids]
+        else:
+            weights = [c.new_tensor_2d(stored, kind, columns, rows) for _ in range(copies)]
+            tokens = c.new_tensor_2d(working, _F32, columns, len(x))
+            products = [c.mul_mat(working, matrix, tokens) for matrix in weights * repeats]
         buffer = c.backend_alloc_ctx_tensors_from_buft(stored, layout)
         for owned in buffer, c.backend_alloc_ctx_tensors_from_buft(working, ggml.layouts["plain"]):
             weakref.finalize(self, c.backend_buffer_free, owned)
@@ -178,7 +202,8 @@ class Graph:
         c.backend_tensor_set(weights[0], w.data.ctypes.data, 0, w.nbytes)
         for matrix in weights[1:]:  # far quicker than repacking each
             ctypes.memmove(c.get_data(matrix), first, c.backend_buffer_get_alloc_size(buffer, matrix))
-        c.backend_tensor_set(tokens, x.ctypes.data, 0, x.nbytes)
+        for tensor, array in zip([tokens, *ids], [x, *routes], strict=True):
+            c.backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
 
         graph = c.new_graph_custom(working, nodes + 1, False)
         for product in products:
@@ -186,7 +211,7 @@ class Graph:
         self.plan = c.backend_graph_plan_create(backend, graph)
         weakref.finalize(self, c.backend_graph_plan_free, backend, self.plan)
         last = ctypes.cast(c.get_data(products[-1]), POINTER(ctypes.c_float))
-        self.y = np.ctypeslib.as_array(last, (len(x), rows))
+        self.y = np.ctypeslib.as_array(last, (*routes[-1].shape, rows) if routes else (len(x), rows))
 
     def __call__(self) -> Array:
         """The last product, in memory that lives as long as the graph."""

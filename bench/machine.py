@@ -19,7 +19,6 @@ import numpy as np
 import pyquant
 from pyquant.checks import probes
 from pyquant.core.arrays import Array, address
-from pyquant.core.registry import ALL_ISAS, UNAVAILABLE
 
 from .peer import ROOT
 
@@ -47,21 +46,19 @@ def readers(data: Array) -> dict[str, Run]:
     return {f"read x{streams}": partial(read, 1) for streams, read in loops.items()}
 
 
-def _multiplying(operations: int) -> Run:
-    """So many int8 multiplies and adds, with the best instruction that this CPU has."""
-    multiply, products = probes.multiplier(
-        next(isa for isa in ALL_ISAS if isa not in UNAVAILABLE), floats=False
-    )
+def _multiplying(isa: str, operations: int) -> Run:
+    """So many int8 multiplies and adds, with the ISA's best instruction."""
+    multiply, products = probes.multiplier(isa, floats=False)
     return partial(multiply, round(operations / 2 / products))
 
 
-def int8_peak(operations: int) -> dict[str, Run]:
-    return {"int8 peak": _multiplying(operations)}
+def int8_peak(isa: str, operations: int) -> dict[str, Run]:
+    return {"int8 peak": _multiplying(isa, operations)}
 
 
-def int8_peak_on(count: int, operations: int) -> dict[str, Run]:
+def int8_peak_on(isa: str, count: int, operations: int) -> dict[str, Run]:
     """On so many CPUs at once, which shows whether they are really separate cores."""
-    multiply = _multiplying(operations // count)
+    multiply = _multiplying(isa, operations // count)
 
     def share(cpu: int) -> None:
         os.sched_setaffinity(0, {cpu})

@@ -16,10 +16,10 @@ from pyquant.core.registry import FORMATS
 
 from . import ggml, machine
 from .contests import Case, Contest
-from .goals import SECTIONS, TARGETS, Target
+from .goals import LINEAR_MEAN_FLOOR, LINEAR_MEAN_GOAL, REGIMES, SECTIONS, TARGETS, Target
 from .results import Record, Result, digits, mean_ratio
 
-_LINE = "  {:7}{:9}{:>11}{:>6}{:>9}{:>9} {:12}{:>6}{:>6}{:>5}  {:5}{}"  # printed as each case finishes
+_LINE = "  {:8}{:9}{:>11}{:>6}{:>9}{:>9} {:12}{:>6}{:>6}{:>5}  {:5}{}"  # printed as each case finishes
 _HEADER = _LINE.format(
     *["format", "isa", "shape", "batch", "ours", "peer", "unit", "ratio", "floor", "goal"], "", ""
 )
@@ -112,11 +112,13 @@ def main() -> int:
             record.add(target, case, result)
             misses += result.misses_floor(target)
             print(line(target, case, result), flush=True)
-        if target.mean_floor and title == target.title and len(record.of(target)) >= len(target.formats):
-            mean = mean_ratio(record.of(target).values())
-            misses += mean < target.mean_floor
+    for build in ("native", "avx2") if all(regime.section in args.sections for regime in REGIMES) else ():
+        if results := [r for regime in REGIMES for r in record.of(regime._replace(build=build)).values()]:
+            mean = mean_ratio(results)
+            misses += mean < LINEAR_MEAN_FLOOR
+            wanted = f"floor {LINEAR_MEAN_FLOOR}, goal {LINEAR_MEAN_GOAL}"
             print(
-                f"  geometric mean {mean:.2f}, floor {target.mean_floor}", "MISS" * (mean < target.mean_floor)
+                f"linear, {build}: geometric mean {mean:.2f}, {wanted}", "MISS" * (mean < LINEAR_MEAN_FLOOR)
             )
     print(f"{misses} below the floor")
     return int(misses > 0)
