@@ -6,8 +6,8 @@
 enum {
     MAX_M_BLOCK = 1020, // tokens; a multiple of every tile's
 
-    L2_BYTES = 1 << 20,
-    LARGE_BLOCK = 1536, // bytes of a panel
+    CACHED_BYTES = 1 << 19, // a larger matrix probably comes from memory
+    LARGE_BLOCK = 1536,     // bytes of a panel
 };
 
 // Whether making panels would cost more than it saves.
@@ -73,7 +73,7 @@ void pq_plan_task(const pq_plan *plan, pq_task *task) {
     task->microkernels = task->uses_int8_panels ? gemm->int8_panel_microkernels : gemm->packed_microkernels;
     // A panel's block is not read in order. Where it is large, two streams from memory are slower than one.
     const bool is_one_stream = task->token_count == 1 && !task->uses_int8_panels &&
-                               task->rows * plan->row_bytes > L2_BYTES &&
+                               task->rows * plan->row_bytes > CACHED_BYTES &&
                                plan->lanes * plan->f->bytes > LARGE_BLOCK;
     task->n_block =
         next_microkernel(task->microkernels, is_one_stream ? 1 : MAX_TILE_PANELS, task->token_count)->panels;

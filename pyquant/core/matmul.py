@@ -185,8 +185,8 @@ def _expert_ids(experts: Any, x: tuple[int, ...], w: tuple[int, ...]) -> Array:
             f"experts of shape {ids.shape} do not fit x of shape {x}: for experts of shape (..., used), "
             "x has shape (..., k) or (..., used, k)"
         )
-    if (wrong := (ids < 0) | (ids >= w[0])).any():
-        where = tuple(np.argwhere(wrong)[0].tolist())
+    if ids.size and ids.astype(np.uint64).max() >= w[0]:  # which a negative one is too
+        where = tuple(np.argwhere((ids < 0) | (ids >= w[0]))[0].tolist())
         raise ValueError(f"experts{list(where)} is {ids[where]}, but w has experts 0 to {w[0] - 1}")
     return ids.astype(np.int32, copy=False)
 
