@@ -16,6 +16,7 @@ from torch import Tensor
 from ..core.threads import default_threads, thread_limit
 from ..models.families import FAMILIES
 from .attention import attention
+from .gating import gating_in_place
 from .onednn import OneDnnLinear
 from .swapping import torch_threads
 from .text import evaluating
@@ -81,7 +82,7 @@ def map_chunks(
         with thread_limit(1):
             return run(row)
 
-    with evaluating(*models):
+    with evaluating(*models), gating_in_place(*models):
         if workers == 1:
             yield from map(run, rows)
             return

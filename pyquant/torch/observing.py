@@ -25,6 +25,7 @@ from ..files.disk import PathLike
 from ..files.writing import Progress
 from .chunks import count_workers, map_chunks
 from .experts import is_experts, run_experts
+from .gating import replacing_forward
 from .gguf_names import Destination, find_destinations
 from .matrices import ends_of, linear_layers
 from .text import cut_chunks
@@ -171,11 +172,8 @@ def _watching(model: nn.Module) -> Iterator[_Watcher]:
             undo.enter_context(layer.register_forward_pre_hook(partial(watcher.layer, name)))
         for path, module in model.named_modules():
             if is_experts(module):
-                own = vars(module).get("forward")
-                undo.callback(
-                    partial(setattr, module, "forward", own) if own else partial(delattr, module, "forward")
-                )
-                module.forward = partial(run_experts, module, observe=partial(watcher.experts, path, module))
+                forward = partial(run_experts, module, observe=partial(watcher.experts, path, module))
+                undo.enter_context(replacing_forward(module, forward))
         if (head := ends_of(model)[1]) is not None:  # its input has been seen, and nothing needs the logits
             undo.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :1, :]))
         yield watcher
