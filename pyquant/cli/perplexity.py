@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import math
 import sys
 from dataclasses import asdict
@@ -50,7 +51,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="measure KL divergence from this; with --type, the default is MODEL",
     )
     add("--plot", metavar="IMAGE", help="draw KL divergence against size")
-    add("--activations", choices=("int8", "float32"), default="int8", help="for the quantized layers")
+    add(
+        "--activations",
+        choices=("int8", "int8_per_32", "float32"),
+        default="int8",
+        help="for the quantized layers",
+    )
     add("--scales", metavar="FILE", help="quantize activations with static scales, from `pyquant calibrate`")
     add = parser.add_argument_group("quantizing MODEL in memory, as `pyquant quantize` would").add_argument
     add("--type", type=comma_list, default=[], help="mixes or formats, as q4_k_m,q4_0; each gets a row")
@@ -77,7 +83,7 @@ def _check(args: argparse.Namespace) -> None:
     if not args.type and (args.method or args.imatrix or args.embedding_type or args.pure):
         raise ValueError("--method, --imatrix, --embedding-type and --pure need a --type to quantize to")
     if args.scales and args.activations != "int8":
-        raise ValueError("--scales quantizes activations to int8, so it cannot go with --activations float32")
+        raise ValueError("--scales quantizes activations to int8, so it cannot go with other --activations")
     if args.plot:
         if not args.type and not args.reference:
             raise ValueError("--plot draws KL divergence, which needs --reference or --type")
@@ -96,6 +102,7 @@ def _load(args: argparse.Namespace) -> tuple[list[Any], Any, Any, list[str]]:
     from ..torch.text import check_text, cut_chunks
     from ..torch.weight import QuantizedWeight
 
+    logging.getLogger("pyquant.torch").addHandler(logging.NullHandler())  # the notes say what it would
     check_text(args.text)
     first, scales = args.models[0], args.scales and load_scales(args.scales)
     tokenizer, planned = load_tokenizer(first), []

@@ -1,17 +1,18 @@
 """Running models over chunks of text, on all cores.
 
-Each core takes a chunk of its own where it can. Sharing one chunk would leave cores idle in torch's small
-operations, and torch's threads spinning on the cores that pyquant's products need.
+A narrow model gives each core a chunk of its own. Sharing one would leave cores idle in torch's small
+operations, or torch's threads spinning on the cores that pyquant's products need.
 """
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.threads import default_threads, thread_limit
 from ..models.families import FAMILIES
@@ -19,13 +20,14 @@ from .attention import attention
 from .gating import gating_in_place
 from .onednn import OneDnnLinear
 from .swapping import torch_threads
-from .text import evaluating
+from .weight import QuantizedWeight
 
 Result = TypeVar("Result")
 
 _SIDE_BY_SIDE_BYTES = 1 << 32  # for all the chunks that are running
+_SERIAL_COLUMNS = 128  # norms, RoPE and the like take this share of the hidden size in a block's time
 _LARGEST_REUSED = 31 << 20  # bytes
-_WIDTHS_PER_TOKEN = 32  # the hidden states that a block holds at once, roughly
+_WIDTHS_PER_TOKEN = 32  # the hidden states that a running chunk takes from the heap, roughly
 
 
 class WholeChunks(OneDnnLinear):
@@ -45,6 +47,19 @@ class WholeChunks(OneDnnLinear):
         return super().__torch_function__(function, types, args, kwargs)
 
 
+@contextmanager
+def _evaluating(*models: nn.Module) -> Iterator[None]:
+    """No dropout, for a while."""
+    training = [module for model in models for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 def _keeps_no_state(model: Any) -> bool:
     """Whether two threads can run it at once. Some architectures, and any hook, may keep state in modules."""
     return (
@@ -56,13 +71,35 @@ def _keeps_no_state(model: Any) -> bool:
     )
 
 
+def _count_threads() -> int:
+    return min(default_threads(), torch.get_num_threads())
+
+
+def _products_dominate(model: Any) -> bool:
+    """Whether leaving torch's own operations on one thread loses less than a tenth of the time."""
+    width = getattr(model.config, "hidden_size", 0)
+    return width > 10 * _SERIAL_COLUMNS * (_count_threads() - 1)
+
+
+def _is_mostly_quantized(model: Any) -> bool:
+    sizes = [(each.numel(), isinstance(each, QuantizedWeight)) for each in model.parameters()]
+    return sum(size if is_quantized else -size for size, is_quantized in sizes) > 0
+
+
 def count_workers(models: Sequence[Any], rows: Tensor) -> int:
     """How many chunks to run side by side: one for each thread, or else one, on all the threads."""
-    threads = min(default_threads(), torch.get_num_threads())
-    if len(rows) < threads or not all(map(_keeps_no_state, models)):
+    threads = _count_threads()
+    if len(rows) < threads or not all(map(_keeps_no_state, models)) or all(map(_products_dominate, models)):
         return 1
     floats = max(model.config.vocab_size + _WIDTHS_PER_TOKEN * model.config.hidden_size for model in models)
     return threads if 4 * floats * rows.shape[1] * threads <= _SIDE_BY_SIDE_BYTES else 1
+
+
+def forward(model: Any, row: Tensor, **options: Any) -> Any:
+    """The model's outputs for one chunk."""
+    spares_cores = _count_threads() > 1 and _products_dominate(model) and _is_mostly_quantized(model)
+    with torch_threads(1) if spares_cores else nullcontext():
+        return model(row[None], use_cache=False, **options)
 
 
 def map_chunks(
@@ -82,7 +119,7 @@ def map_chunks(
         with thread_limit(1):
             return run(row)
 
-    with evaluating(*models), gating_in_place(*models):
+    with _evaluating(*models), gating_in_place(*models):
         if workers == 1:
             yield from map(run, rows)
             return

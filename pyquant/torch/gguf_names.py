@@ -1,7 +1,7 @@
 """Where a torch model's weights are in llama.cpp's files. A family says so; for others they are inferred."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,12 +47,6 @@ def tensors_of(model: Any, architecture: str | None = None) -> dict[str, list[st
             if name := next(filter(None, names), None):
                 found[parameter] = [name]
     return found
-
-
-def tensor_names(model: Any, layers: Iterable[str]) -> dict[str, str]:
-    """Layer name -> GGUF tensor name, for the layers that llama.cpp has a name for."""
-    tensors = tensors_of(model)
-    return {layer: tensors[f"{layer}.weight"][0] for layer in layers if f"{layer}.weight" in tensors}
 
 
 def _described(model: Any, parameters: Collection[str]) -> dict[str, Destination]:

@@ -23,7 +23,7 @@ from ..core.arrays import Array, Floats
 from ..files import imatrix, load, save
 from ..files.disk import PathLike
 from ..files.writing import Progress
-from .chunks import count_workers, map_chunks
+from .chunks import count_workers, forward, map_chunks
 from .experts import is_experts, run_experts
 from .gating import replacing_forward
 from .gguf_names import Destination, find_destinations
@@ -200,7 +200,7 @@ def calibrate(
     with _watching(model) as watcher:
 
         def run(row: Tensor) -> list[tuple[str, Batch | SquareSums]]:
-            model(row[None], use_cache=False)
+            forward(model, row)
             return watcher.take()
 
         for done, seen in enumerate(map_chunks(run, rows, [model], workers), 1):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .chunks import count_workers, map_chunks
+from .chunks import count_workers, forward, map_chunks
 from .text import cut_chunks
 
 _CACHED_LOGITS = 1 << 17  # taken at a time, so that each pass over them finds them in a core's cache
@@ -94,7 +94,7 @@ def score_chunks(models: Sequence[Any], rows: Tensor, reference: Any = None) -> 
             )
 
     def predict(model: Any, row: Tensor) -> Tensor:
-        logits: Tensor = model(row[None], use_cache=False, logits_to_keep=scored + 1).logits
+        logits: Tensor = forward(model, row, logits_to_keep=scored + 1).logits
         return logits[0, -scored - 1 : -1]
 
     def score(row: Tensor) -> list[_Sums]:

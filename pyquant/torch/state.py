@@ -18,7 +18,8 @@ from ..core.tensor import QTensor, Quantized
 from .operators import decoded_shape
 from .weight import QuantizedWeight, remake_weight
 
-FIELDS = ("format", "activation_scale", "float_activations", "multiplier")
+_FLAGS = {"float32": "float_activations", "int8_per_32": "per_32_activations"}  # "int8" has none
+FIELDS = ("format", "activation_scale", *_FLAGS.values(), "multiplier")
 _UNPACKED: WeakKeyDictionary[Quantized, ref[Tensor]] = WeakKeyDictionary()
 
 
@@ -39,7 +40,9 @@ def stored_weight(state: Mapping[str, Tensor], key: str) -> QTensor:
 def stored_options(state: Mapping[str, Tensor], key: str) -> dict[str, Any]:
     scale = state.get(field_key(key, "activation_scale"))
     return {
-        "activations": "float32" if state.get(field_key(key, "float_activations"), False) else "int8",
+        "activations": next(
+            (kind for kind, flag in _FLAGS.items() if state.get(field_key(key, flag))), "int8"
+        ),
         "activation_scale": None if scale is None else float(scale),
         "multiplier": float(state.get(field_key(key, "multiplier"), 1)),
     }
@@ -69,8 +72,8 @@ def _save(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) 
             state[field_key(key, "activation_scale")] = torch.tensor(scale, dtype=torch.float64)
         if (multiplier := weight.encoding.multiplier) != 1:
             state[field_key(key, "multiplier")] = torch.tensor(multiplier, dtype=torch.float64)
-        if weight.encoding.activations == "float32":
-            state[field_key(key, "float_activations")] = torch.tensor(True)
+        if flag := _FLAGS.get(weight.encoding.activations):
+            state[field_key(key, flag)] = torch.tensor(True)
 
 
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

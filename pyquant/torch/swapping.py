@@ -17,10 +17,7 @@ from ..core.tensor import QTensor
 from ..quantizing.recipes import fitting_type
 from .experts import is_experts, run_experts
 from .layers import QuantizedEmbedding, QuantizedLinear
-from .matrices import Linear as Linear
-from .matrices import Owner, ends_of, find_matrices, why_float
-from .matrices import linear_layers as linear_layers
-from .matrices import weight_of as weight_of
+from .matrices import Linear, Owner, ends_of, find_matrices, why_float
 from .report import make_report
 from .state import add_state_hooks
 from .weight import QuantizedWeight, as_parameter, make_weight

@@ -3,13 +3,12 @@
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..files.disk import PathLike
 
@@ -19,20 +18,6 @@ _OVERLAP = 256  # characters before a cut that are tokenized again with what fol
 _LAST_WORD_END = re.compile(r".*\w(?=\W)", re.DOTALL)
 
 Encoder = Callable[[str], list[int]]
-
-
-@contextmanager
-def evaluating(*models: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients, for a while."""
-    training = [module for model in models for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 def _read_pieces(path: PathLike) -> Iterator[str]:
@@ -45,10 +30,6 @@ def _read_pieces(path: PathLike) -> Iterator[str]:
                 yield piece
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-
-
-def read_text(path: PathLike) -> str:
-    return "".join(_read_pieces(path))
 
 
 def check_text(path: PathLike) -> None:

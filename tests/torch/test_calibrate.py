@@ -13,7 +13,7 @@ from pyquant.torch import (
     quantize_model,
 )
 from pyquant.torch.gguf_names import row_order
-from pyquant.torch.swapping import linear_layers
+from pyquant.torch.matrices import linear_layers
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

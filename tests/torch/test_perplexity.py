@@ -174,6 +174,16 @@ def test_float_activations_give_the_decoded_models_perplexity(cli, tmp_path, tok
     assert exact["perplexity"] == pytest.approx(decoded.perplexity, 1e-5) != rounded["perplexity"]
 
 
+def test_finer_activation_scales_reach_the_layers_and_are_saved(make_model, tokens, tmp_path):
+    coarse, fine = (
+        quantize_model(make_model(hidden_size=256), "q4_k", activations=kind)
+        for kind in ("int8", "int8_per_32")
+    )
+    fine.save_pretrained(tmp_path)
+    results = [perplexity(model, tokens, chunks=1) for model in (coarse, fine, load_model(tmp_path))]
+    assert results[0] != results[1] == results[2]
+
+
 def test_a_nan_fails(cli, tmp_path):
     file = pyquant.load("llama.gguf")
     pyquant.save(
