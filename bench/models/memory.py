@@ -1,6 +1,6 @@
-"""Quantizes a generated 10 GB model with a 2 GB tensor, and reports the process's peak memory.
+"""Quantizes a generated model with one very large tensor, and reports the process's peak memory.
 
-python -m bench.models.memory FOLDER_WITH_20_GB_FREE q4_k_m q8_0
+python -m bench.models.memory FOLDER_WITH_8_GB_FREE q4_k_m q8_0
 """
 
 import argparse
@@ -36,15 +36,14 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("types", nargs="+")
     parser.add_argument("--threads", default="2")
-    parser.add_argument("--largest", type=int, default=2, help="the largest tensor's size in GiB, up to 10")
+    parser.add_argument("--largest", type=int, default=2, help="the largest tensor's size in GiB")
+    parser.add_argument("--rest", type=int, default=1, help="the other tensors' size in GiB")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
         source, target = Path(scratch, "in.gguf"), Path(scratch, "out.gguf")
         tensors = {"token_embd.weight": Generated(args.largest << 16)}
-        tensors |= {
-            f"blk.{index}.ffn_up.weight": Generated(1 << 14) for index in range(40 - 4 * args.largest)
-        }
+        tensors |= {f"blk.{index}.ffn_up.weight": Generated(1 << 14) for index in range(4 * args.rest)}
         write_files([OutputFile(source, tensors, {"general.architecture": "llama"})])
         size = source.stat().st_size
         for kind in args.types:

@@ -38,10 +38,11 @@ def sides(command: str, kind: str, model: Path, quantized: Path, out: Path, args
     ours, by_hand = [*PYTHON, "pyquant", command], [*PYTHON, "bench.models.by_hand", command]
     text = ["--text", args.text, "--chunks", args.chunks]
     their_text = ["-f", args.text, "--chunks", args.chunks, "-c", "512", "-t", args.threads]
+    job = [*(["--imatrix", args.imatrix] if args.imatrix else []), model, out, kind, args.threads]
     return {
         "quantize": {
-            "pyquant": [*ours, model, out, kind, args.threads],
-            "llama-quantize": [args.binaries / "llama-quantize", model, out, kind, args.threads],
+            "pyquant": [*ours, *job],
+            "llama-quantize": [args.binaries / "llama-quantize", *job],
             "cp": ["cp", model, out],
         },
         "inspect": {
@@ -86,6 +87,7 @@ def main() -> None:
     add("types", nargs="+")
     add("--command", type=comma_list, default=COMMANDS[:1], help=",".join(COMMANDS))
     add("--blocks", type=comma_list, default=[None], help="cut the model to so many blocks, or repeat them")
+    add("--imatrix", help="for quantize")
     add("--text", help="for perplexity and calibrate")
     add("--chunks", default="16", help="of the text")
     add("--threads", default="2")
@@ -98,7 +100,9 @@ def main() -> None:
         for blocks in args.blocks:
             model = resized(args.model, int(blocks), Path(scratch, "resized.gguf")) if blocks else args.model
             for kind, command in itertools.product(args.types, args.command):
-                pyquant.quantize_file(model, quantized, kind)  # which also fills the file cache
+                pyquant.quantize_file(
+                    model, quantized, kind, imatrix=args.imatrix
+                )  # fills the file cache too
                 lines = sides(command, kind, model, quantized, out, args)
                 rounds = [
                     [seconds(line, out, args.replace) for line in lines.values()] for _ in range(args.rounds)
