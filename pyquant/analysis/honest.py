@@ -162,6 +162,10 @@ class Sample:
         left = self.error_energy - (self.group_gains - 1) ** 2 * self.energy
         return np.sqrt(median(np.maximum(left, self.honest_energy) / self._energy_held))
 
+    @cached_property
+    def honest_noise(self) -> Array:
+        return np.sqrt(median(self.honest_energy / self._energy_held))
+
     def has_wrong_gain(self, slack: float, after_gptq: bool, given_up: float = 0.0) -> Array:
         """By region. Honest gains stray by about `slack` times the noise, besides chance.
 
@@ -170,8 +174,7 @@ class Sample:
         """
         groups = np.maximum((self._energy_held > 0).sum(axis=1), 1)
         chance = self.noise * _MEDIAN_SIGMAS / np.sqrt(groups * self.x.shape[2])
-        honest_noise = np.sqrt(median(self.honest_energy / self._energy_held))
-        usual = slack * (np.minimum(honest_noise, _COARSE) + self.noise - honest_noise)
+        usual = slack * (np.minimum(self.honest_noise, _COARSE) + self.noise - self.honest_noise)
         # Importance can fit a scale to one weight, and so halve the gain of a group.
         margin = np.minimum(usual, _MAX_SLACK) + chance + 0.6 / groups + self._source_share
         # Plain rounding to two or three levels loses much of the gain, and GPTQ can win it back.
@@ -183,7 +186,8 @@ class Sample:
     @cached_property
     def honest_steps(self) -> Array:
         """The distance between neighbouring codes in each group, judging by the honest error."""
-        return np.sqrt(12 * self.honest_energy / self.x.shape[2])
+        steps: Array = np.sqrt(12 * self.honest_energy / self.x.shape[2])
+        return steps
 
     @cached_property
     def disorder(self) -> Array:

@@ -9,7 +9,7 @@ of them changes the gain, shifts the mean or leaves codes unused.
 import math
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Mark(NamedTuple):
 
 
 class Rounding(Enum):
-    PLAIN = auto()  # the bytes that pyquant would write
+    PLAIN = auto()  # in large part, the bytes that pyquant would write
     NEAREST = auto()  # other scales, as an importance matrix gives
     OTHER = auto()  # GPTQ, or a codebook
 
@@ -58,7 +58,7 @@ class Overview:
         self._starts, width = _spread(shape, quantization.block, *_SMALL_SAMPLE)
         self.sample = sample = quantization.sample(self._starts, width, 1)
         self.rounding = _rounding(sample)
-        self.marks = [] if self.rounding is Rounding.PLAIN else list(self._find_marks())
+        self.marks = [] if sample.share_as_honest == 1 else list(self._find_marks())
 
     @property
     def is_all_faulty(self) -> bool:
@@ -81,7 +81,11 @@ class Overview:
         if ratio > _USUAL:
             yield from _dead_codes(sample)
             yield from _shifts(rows)
-        if self.rounding is Rounding.NEAREST:
+        yield from self._excess_error(rows)
+
+    def _excess_error(self, rows: Sample) -> Iterator[Mark]:
+        sample, ratio = self.sample, float(self.sample.error_ratio[0])
+        if self.rounding is not Rounding.OTHER:
             # Coarse formats leave importance less room, since their error is mostly that of rounding.
             limit = 1 + (_WITH_IMPORTANCE - 1) * min(1, 0.15 / typical_error(sample.spec.name))
         else:
@@ -141,9 +145,9 @@ def _share_equal(sample: Sample, field: str) -> float:
 def _rounding(sample: Sample) -> Rounding:
     if sample.share_as_honest > 0.4:
         return Rounding.PLAIN
-    # Even mild GPTQ puts some neighbouring weights one step out of order. A fault is rarely so gentle.
     if sample.spec.has_grid:
         return Rounding.OTHER
+    # Even mild GPTQ puts some neighbouring weights one step out of order. A fault is rarely so gentle.
     disorder = sample.disorder
     is_nearest = np.mean(disorder > 0) < 0.2 and not ((disorder > 0) & (disorder < MAX_DISORDER)).any()
     return Rounding.NEAREST if is_nearest else Rounding.OTHER
@@ -159,7 +163,7 @@ def _spread(shape: tuple[int, ...], block: int, count: int, width: int) -> tuple
     return ((2 * turns + 1) * rows // (2 * runs) * blocks + columns.astype(int)) * block, length * block
 
 
-def describe_gain(sample: Sample, region: int = 0) -> str:
+def describe_gain(sample: Sample, region: int | np.integer[Any] = 0) -> str:
     gain = sample.gain[region] / sample.honest_gain[region]
     if abs(gain) < 0.2 and sample.noise[region] > 0.5:
         return "the weights are unrelated to their source, as when they are out of order"
@@ -205,10 +209,8 @@ def _shifts(rows: Sample) -> Iterator[Mark]:
         parts = median(moved) if len(moved) >= 8 else moved.ravel()
         shift = parts.mean()
         if parts.size >= 8 and abs(shift) > limit + SIGMAS * parts.std(ddof=1) / math.sqrt(parts.size):
-            yield Mark(
-                "shifted mean",
-                f"the {what} are about {abs(shift):.2g} steps too {'low' if shift < 0 else 'high'}",
-            )
+            way = "low" if shift < 0 else "high"
+            yield Mark("shifted mean", f"the {what} are about {abs(shift):.2g} steps too {way}")
             return
 
 

@@ -159,8 +159,8 @@ class SetReport(Verdict):
             pair.error_ratio or 1 for pair in self.pairs.values() if pair.ok and pair.correlated_error
         ]:
             lines.append(
-                f"Passed as GPTQ or calibration: {len(ratios):,}, with up to {max(ratios):.3g} times the error "
-                "of plain rounding"
+                f"Passed as GPTQ or calibration: {len(ratios):,}, with up to {max(ratios):.3g} times the "
+                "error of plain rounding"
             )
         if s.agreement:
             lines.append(f"Probabilities: {s.agreement}")

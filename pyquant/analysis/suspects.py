@@ -23,6 +23,7 @@ _ROW_SLACK, _COLUMN_SLACK = 0.4, 1.0
 _GIVEN_UP, _GIVEN_UP_IN_GRIDS = 0.25, 0.4
 # A block is lost if a group has this many times the squared error that is usual in its row and its column.
 _LOST, _LOST_IF_CALIBRATED, _LOST_IN_GRIDS = 30, 100, 300
+_LOST_SCORE = 0.3  # a typical group scores 0.5 if it is zeroed
 
 
 class Suspects:
@@ -43,7 +44,7 @@ class Suspects:
         self._found: dict[str, tuple[int, str]] = {}  # how many of each kind, and a word on the first
 
     def examine(self, a: Tensor, b: Tensor, start: int, sums: Array) -> Array:
-        """The chunk's rows that hold a fault. It begins at the flat index `start`, and `judge` gave `sums`."""
+        """The chunk's rows that hold a fault. It begins at flat index `start`; `judge` gave `sums`."""
         source, quantized, sums = (a, b, sums) if self._source_is_first else (b, a, sums[[1, 0, 2]])
         chunk = self._whole._replace(source=source, quantized=quantized)
         columns = source.shape[-1]
@@ -71,7 +72,8 @@ class Suspects:
         """How far each gain is from the tensor's, over the least that could be a fault."""
         energy, decoded_energy, error = sums
         sample = self._overview.sample
-        gaps = np.abs((energy + decoded_energy - error) / (2 * energy) - sample.gain[0])
+        usual = sample.honest_gain if self._overview.rounding is Rounding.PLAIN else sample.gain
+        gaps = np.abs((energy + decoded_energy - error) / (2 * energy) - usual[0])
         scores: Array = gaps / min(sample.noise[0] * (_ROW_SLACK + SIGMAS / math.sqrt(size)), 0.3)
         return scores
 
@@ -113,69 +115,69 @@ class Suspects:
         groups = _confirm(scores, 1, count * block, test)
         if groups.size:
             first = groups[0] * self.group
-            self._note(
-                "columns",
-                groups.size * self.group,
-                f"in columns {first}:{first + self.group}, {details[groups[0]]}",
-            )
+            where = f"{first}:{first + self.group}"
+            self._note("columns", groups.size * self.group, f"in columns {where}, {details[groups[0]]}")
 
     def _faulty_groups(
         self, chunk: Quantization, start: int, sums: Array, row_sums: Array, faulty_rows: Array
     ) -> Array:
-        energy, decoded_energy, error = sums
-        block, size, rounding = chunk.block, self.group, self._overview.rounding
-        scores = error / (energy + (row_sums[0] / energy.shape[1] + np.float32(1e-36))[:, None])
-        if not decoded_energy.all():
-            zeroed = ~decoded_energy.reshape(-1, max(chunk.spec.block_size // size, 1)).any(
-                axis=1, keepdims=True
-            )
-            is_held = energy.reshape(len(zeroed), -1) > 4 * size * underflow(chunk.spec) ** 2
-            scores.reshape(is_held.shape)[zeroed & is_held] += 1e6
-        if not np.isfinite(row_sums[2].sum()):
-            scores[~np.isfinite(error)] = np.inf
-        scores[faulty_rows] = 0
-        details: dict[int, str] = {}
+        size, details = self.group, dict[int, str]()
 
         def test(groups: Array) -> Array:
-            sample = chunk.sample(groups * size // block * block, block, len(groups))
-            own = np.arange(len(groups)), groups % (block // size)
-            errors, honest, held = sample.error_energy[own], sample.honest_energy[own], sample.energy[own]
-            zeroed = ~sample.y.any(axis=(1, 2)) & (honest < 0.95 * held)
-            if rounding is Rounding.PLAIN:
-                wrong = errors > honest + np.minimum(honest, held / 4)
-            else:
-                # Importance can give up some groups of a block, but not the whole block.
-                wrong = ((sample.error_energy > 0.95 * sample.energy).mean(axis=1) > 0.5) & (
-                    errors > _LOST * honest
-                )
-                if wrong.any():
-                    wrong[wrong] = errors[wrong] > self._lost * _usual_error(
-                        error, groups[wrong], block // size
-                    )
-                if rounding is Rounding.NEAREST:
-                    wrong |= sample.disorder[own] > MAX_DISORDER
-            for method in methods(chunk.spec.name) if wrong.any() else ():  # some choose a rule by block
-                other = chunk._replace(method=method).sample(
-                    groups * size // block * block, block, len(groups)
-                )
-                wrong &= (other.honest != other.y)[own].any(axis=1)
-            for at in np.flatnonzero(wrong | zeroed):
-                ratio = math.sqrt(errors[at] / honest[at])
-                details[groups[at]] = (
-                    "is all zeros" if zeroed[at] else f"has {ratio:.3g} times the honest error"
-                )
-            found: Array = wrong | zeroed
-            return found
+            details.update(self._test_groups(chunk, groups, sums[2]))
+            return np.isin(groups, list(details))
 
-        usual = float(np.nan_to_num(self._overview.sample.squared_error[0]))
-        least = 0.3 if rounding is Rounding.OTHER else min(4 * usual, 0.3)
-        groups = _confirm(scores.ravel(), least, block, test)
+        scores = self._group_scores(sums, row_sums)
+        scores[faulty_rows] = 0
+        usual = float(np.nan_to_num(self._overview.sample.honest_noise[0])) ** 2
+        least = _LOST_SCORE if self._after_gptq else min(4 * usual, _LOST_SCORE)
+        groups = _confirm(scores.ravel(), least, chunk.block, test)
         if groups.size:
             *row, column = unravel(start + groups[0] * size, self._shape)
             where = ", ".join([*map(str, row), f"{column}:{column + size}"])
             count = np.unique(groups * size // chunk.spec.block_size).size
             self._note("blocks", count, f"[{where}] {details[groups[0]]}")
         return groups
+
+    def _group_scores(self, sums: Array, row_sums: Array) -> Array:
+        """Each group's squared error over its energy plus its row's mean. Blocks of zeros come first."""
+        energy, decoded_energy, error = sums
+        spec = self._whole.spec
+        scores: Array = error / (energy + (row_sums[0] / energy.shape[1] + np.float32(1e-36))[:, None])
+        if not decoded_energy.all():
+            by_block = -1, spec.block_size // self.group
+            is_zero = ~decoded_energy.reshape(by_block).any(axis=1, keepdims=True)
+            is_held = energy.reshape(by_block) > 4 * self.group * underflow(spec) ** 2
+            scores.reshape(by_block)[is_zero & is_held] += 1e6
+        if not np.isfinite(row_sums[2].sum()):
+            scores[~np.isfinite(error)] = np.inf
+        return scores
+
+    def _test_groups(self, chunk: Quantization, groups: Array, all_errors: Array) -> dict[int, str]:
+        """Those of these groups that are faulty, and how."""
+        per_block, rounding = chunk.block // self.group, self._overview.rounding
+        blocks = groups // per_block * chunk.block, chunk.block, len(groups)
+        sample, own = chunk.sample(*blocks), (np.arange(len(groups)), groups % per_block)
+        errors, honest, energy = sample.error_energy[own], sample.honest_energy[own], sample.energy[own]
+        if rounding is Rounding.PLAIN:
+            wrong = errors > honest + np.minimum(honest, energy / 4)
+        else:
+            # Importance can give up some groups of a block, but not most of them.
+            wrong = (sample.error_energy > 0.95 * sample.energy).mean(axis=1) > 0.5
+            wrong &= errors > _LOST * honest
+            if wrong.any():
+                wrong[wrong] = errors[wrong] > self._lost * _usual_error(all_errors, groups[wrong], per_block)
+            if rounding is Rounding.NEAREST:
+                wrong |= sample.disorder[own] > MAX_DISORDER
+        for method in methods(chunk.spec.name) if wrong.any() else ():  # some choose a rule for each block
+            other = chunk._replace(method=method).sample(*blocks)
+            wrong &= (other.honest != other.y)[own].any(axis=1)
+        is_zero = ~sample.y.any(axis=(1, 2)) & (honest < 0.95 * energy)
+        ratios = np.sqrt(errors / honest)
+        return {
+            groups[at]: "is all zeros" if is_zero[at] else f"has {ratios[at]:.3g} times the honest error"
+            for at in np.flatnonzero(wrong | is_zero)
+        }
 
 
 def _usual_error(error: Array, groups: Array, per_block: int) -> Array:

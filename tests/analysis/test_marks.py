@@ -26,8 +26,6 @@ WAYS = {"plain": {}, "importance": {"importance": HESSIAN.diagonal()}, "gptq": {
 
 @functools.cache
 def honest(format, way):
-    if way == "gptq" and (FORMATS[format].has_grid or format in ("tq1_0", "nvfp4")):
-        way = "importance"  # GPTQ does not write these yet
     if way == "plain" and FORMATS[format].needs_importance:
         return pyquant.quantize(X, format, importance=np.ones(COLUMNS))
     return pyquant.quantize(X, format, **WAYS[way])
