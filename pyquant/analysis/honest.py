@@ -21,6 +21,7 @@ from .tolerance import float_limits
 SIGMAS = 5  # standard errors that a statistic may stray by chance
 _MEDIAN_SIGMAS = SIGMAS * math.sqrt(math.pi / 2)  # a median strays further than a mean
 _COARSE = 0.3  # a relative error; the gains of formats that are coarser still stray no further
+UNRELATED = 0.2  # a gain under which decoded weights have nothing to do with their source
 _MAX_SLACK = 0.35  # of a gain, however noisy the weights
 
 
@@ -180,7 +181,11 @@ class Sample:
         # Plain rounding to two or three levels loses much of the gain, and GPTQ can win it back.
         has_few_levels = len(self.spec.values) <= 4 and typical_error(self.spec.name) > 0.5
         highest = np.maximum(self.honest_gain, 1) if after_gptq and has_few_levels else self.honest_gain
-        wrong: Array = (self.gain > highest + margin) | (self.gain < self.honest_gain - margin - given_up)
+        # In coarse formats GPTQ pushes many weights past the outermost codes, which clips them.
+        clipped = np.minimum(self.noise**2, 2 * self.honest_noise**2) * (self.error_ratio > 1.08)
+        lowest = self.honest_gain - margin - given_up
+        lowest = np.maximum(lowest - clipped * after_gptq, np.minimum(lowest, UNRELATED))
+        wrong: Array = (self.gain > highest + margin) | (self.gain < lowest)
         return wrong
 
     @cached_property

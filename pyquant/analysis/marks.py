@@ -16,7 +16,7 @@ import numpy as np
 from ..core.arrays import Array
 from ..core.fields import split
 from ..core.methods import methods
-from .honest import SIGMAS, Quantization, Sample, dot, median, typical_error
+from .honest import SIGMAS, UNRELATED, Quantization, Sample, dot, median, typical_error
 
 # Rows, and values from each. The large sample is taken only if the small one shows more error than usual.
 _SMALL_SAMPLE = 16, 512
@@ -165,7 +165,7 @@ def _spread(shape: tuple[int, ...], block: int, count: int, width: int) -> tuple
 
 def describe_gain(sample: Sample, region: int | np.integer[Any] = 0) -> str:
     gain = sample.gain[region] / sample.honest_gain[region]
-    if abs(gain) < 0.2 and sample.noise[region] > 0.5:
+    if abs(gain) < UNRELATED and sample.noise[region] > 0.5:
         return "the weights are unrelated to their source, as when they are out of order"
     return f"the weights are about {gain:.3g} times their source"
 
