@@ -14,7 +14,9 @@
     X(vsx, PQ_POWER, CPU_VSX, scalar)
 
 // The files of vector/units. Each is compiled for every ISA, and defines pq_overlay_<unit>_<isa>.
-#define UNITS(X, isa) X(common, isa) X(quantize, isa) X(row, isa) X(linear, isa) X(codebook_quantize, isa)
+#define UNITS(X, isa)                                                                                        \
+    X(common, isa)                                                                                           \
+    X(quantize, isa) X(row, isa) X(linear, isa) X(codebook_quantize, isa) X(codebook_linear, isa)
 
 // IF_SET(macro, yes, no) is `yes` where the macro is defined as 1: only then does the paste make a comma.
 #define COMMA_IF_1 ,
@@ -113,11 +115,11 @@ pq_format_info pq_describe_format(int format) {
                             .block_bytes = f->bytes,
                             .group_size = f->group,
                             .bits = f->grid ? f->grid->bits : bits_of(f->codes),
-                            .zero = f->codes.zero_point,
-                            .levels = f->codebook,
+                            .zero_point = f->codes.zero_point,
+                            .codebook = f->codebook,
                             .has_offset = has_offset(f),
-                            .has_sub_scales = has_sub_scales(f) || f->grid,
-                            .level_count = f->grid ? 2 * GRID_SIGN : top_of(f->codes) + 1,
+                            .has_sub_scales = has_sub_scales(f),
+                            .codebook_size = f->grid ? 2 * GRID_SIGN : top_of(f->codes) + 1,
                             .has_grid = f->grid != NULL,
                             .needs_importance = f->grid && f->grid->search.needs_importance};
 }

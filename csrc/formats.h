@@ -25,6 +25,11 @@
 #define FORMAT_ID(name) PQ_##name,
 typedef enum { PQ_FORMATS(FORMAT_ID) PQ_FORMAT_COUNT } pq_format;
 
+// The vector kernels decode a grid format's blocks to one of these layouts of bit planes, and then treat them
+// as any other. They follow the formats in pq_layouts, and are never stored.
+#define PQ_DECODED_LAYOUTS(X) X(iq1_32) X(iq1_16) X(iq2_32) X(iq2_16) X(iq3_xxs_32) X(iq3_s_32)
+enum { PQ_LAST_FORMAT = PQ_FORMAT_COUNT - 1, PQ_DECODED_LAYOUTS(FORMAT_ID) PQ_LAYOUT_COUNT };
+
 enum {
     MAX_BLOCK = 256,       // weights
     MAX_BLOCK_BYTES = 210, // q6_k's
@@ -52,6 +57,7 @@ typedef struct {
 
 typedef enum {
     SCALE_FLOAT16,
+    SCALE_FLOAT32,
     SCALE_E8M0,  // one byte, which means 2^(byte - 128) beside a codebook of doubled values
     SCALE_UE4M3, // one byte for each group: an 8-bit float with no sign, halved for the same codebook
 } pq_scale_type;
@@ -106,7 +112,13 @@ static const int8_t fp4_codebook[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, 
 static const int8_t sign_codebook[16] = {-1, 1};
 
 // clang-format off
-static const pq_layout pq_layouts[PQ_FORMAT_COUNT] = {
+// | float32 scale | int8 sub-scales | nibbles [4] x 32 |
+#define DECODED_GRID(group_size, values) { \
+    .size = 256, .bytes = 4 + 256 / group_size + 128, .group = group_size, \
+    .scales = {.type = SCALE_FLOAT32, .at = 0, .sub = {.low = {.at = 4, .bits = 8, .run = 16}, .zero_point = 128}}, \
+    .codes = {.low = {.at = 4 + 256 / group_size, .bits = 4, .run = 4}}, .codebook = values}
+
+static const pq_layout pq_layouts[PQ_LAYOUT_COUNT] = {
     [PQ_q4_0] = {
         .name = "q4_0", .ggml_type = 2, .size = 32, .bytes = 18, .group = 32,
         .scales = {.type = SCALE_FLOAT16, .at = 0},
@@ -244,13 +256,19 @@ static const pq_layout pq_layouts[PQ_FORMAT_COUNT] = {
         .scales = {.type = SCALE_UE4M3, .at = 0},
         .codes = {.low = {.at = 4, .bits = 4, .run = 8}}, .codebook = fp4_codebook,
         .quantizer = QUANTIZER_NVFP4},
+    [PQ_iq1_32] = DECODED_GRID(32, iq1_codebook),
+    [PQ_iq1_16] = DECODED_GRID(16, iq1_codebook),
+    [PQ_iq2_32] = DECODED_GRID(32, iq2_codebook),
+    [PQ_iq2_16] = DECODED_GRID(16, iq2_codebook),
+    [PQ_iq3_xxs_32] = DECODED_GRID(32, iq3_xxs_codebook),
+    [PQ_iq3_s_32] = DECODED_GRID(32, iq3_s_codebook),
 };
 // clang-format on
 
 INLINE int bits_of(pq_numbers n) { return n.low.bits + n.high.bits; }
 INLINE int top_of(pq_numbers n) { return (1 << bits_of(n)) - 1; }
 INLINE bool has_offset(const pq_layout *f) { return f->scales.offset_at != 0; }
-INLINE bool has_sub_scales(const pq_layout *f) { return f->scales.sub.low.bits != 0; }
+INLINE bool has_sub_scales(const pq_layout *f) { return f->scales.sub.low.bits || f->grid; }
 INLINE bool has_e8m0_scale(const pq_layout *f) { return f->scales.type == SCALE_E8M0; }
 INLINE bool has_ue4m3_scales(const pq_layout *f) { return f->scales.type == SCALE_UE4M3; }
 INLINE int groups_of(const pq_layout *f) { return f->size / f->group; }

@@ -15,11 +15,11 @@ typedef struct {
     const char *name;
     int ggml_type; // -1 where GGUF has none
     int block_size, block_bytes;
-    int group_size;       // weights that share one scale
-    int bits;             // of a code; for a grid format, the number in its name
-    int zero;             // the code that means 0
-    const int8_t *levels; // what each code means, where that is not code - zero
-    int level_count;
+    int group_size;         // weights that share one scale
+    int bits;               // of a code; for a grid format, the number in its name
+    int zero_point;         // the code that means 0
+    const int8_t *codebook; // what each code means, where that is not code - zero_point
+    int codebook_size;
     int has_offset, has_sub_scales;
     int has_grid; // stores codewords of several weights, and a code is only what a weight decodes to
     int needs_importance;
@@ -87,7 +87,7 @@ void pq_dequantize(int isa, int format, const void *data, size_t blocks, void *o
 void pq_convert(int isa, const void *x, pq_dtype from, size_t count, void *out, pq_dtype to, int threads);
 
 // The reference's view of blocks: a code per weight, and a scale and an offset per group.
-// weight = scale * (levels ? levels[code] : code - zero) + offset
+// weight = scale * (codebook ? codebook[code] : code - zero_point) + offset
 void pq_split_blocks(int format, const void *data, size_t blocks, uint8_t *codes, float *scales,
                      float *offsets);
 

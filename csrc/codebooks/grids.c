@@ -8,6 +8,19 @@ static const int8_t *const codebooks[GRID_COUNT] = {
 
 static pq_grid grids[GRID_COUNT];
 
+static void spell_out(pq_grid *grid, int index) {
+    const int n = grid->dimensions;
+    uint32_t nibbles = 0;
+    for (int i = 0; i < n; i++) {
+        const int level = level_at(n, grid->points[index], i);
+        grid->values[index * n + i] = grid->level_values[level];
+        nibbles |= (uint32_t)level << (i % 4 * 8 + i / 4 * 4);
+    }
+    grid->nibbles[index] = nibbles;
+    if (n == 4) grid->nibbles[grid->size + index] = nibbles << 4;
+    grid->packed[index] = (uint16_t)(nibbles | nibbles >> packed_shift(n));
+}
+
 static void build_grids(void) {
     for (int id = 0; id < GRID_COUNT; id++) {
         pq_grid *grid = &grids[id];
@@ -17,14 +30,10 @@ static void build_grids(void) {
         for (int number = 0; number < points_in(n); number++) {
             grid->index_of[number] = OFF_GRID;
             if (!(grid_members[id][number / 64] >> number % 64 & 1)) continue;
-            const pq_point point = grid->points[grid->size] = point_numbered(n, number);
-            for (int i = 0; i < n; i++) {
-                const int level = level_at(n, point, i);
-                grid->values[grid->size * n + i] = grid->level_values[level];
-                grid->packed[grid->size] |= (uint16_t)(level << (i % 2 * 8 + i / 2 * 16 / n));
-            }
+            grid->points[grid->size] = point_numbered(n, number);
             grid->index_of[number] = (int16_t)grid->size++;
         }
+        for (int index = 0; index < grid->size; index++) spell_out(grid, index);
     }
 }
 

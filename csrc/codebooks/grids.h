@@ -20,6 +20,7 @@ enum { MAX_DIMENSIONS = 8, MAX_POINTS = 6561, MAX_CODEWORDS = 2048, OFF_GRID = -
 
 INLINE int dimensions_in(pq_grid_id id) { return id == GRID_IQ3_XXS || id == GRID_IQ3_S ? 4 : 8; }
 INLINE int levels_in(int dimensions) { return dimensions == 8 ? 3 : 8; }
+INLINE int packed_shift(int dimensions) { return dimensions == 8 ? 14 : 12; }
 INLINE int points_in(int dimensions) { return dimensions == 8 ? 6561 : 4096; }
 
 // The searches hold a point in 32 bits, with a field of 4 or 8 bits for each coordinate. Field i is the low
@@ -59,11 +60,13 @@ static const int8_t iq3_s_codebook[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5,
 
 typedef struct {
     _Alignas(64) int8_t values[MAX_CODEWORDS * MAX_DIMENSIONS]; // each codeword, decoded
-    // Each codeword's levels: the even coordinates side by side in the low byte, and the odd ones in the high
-    // byte.
-    uint16_t packed[MAX_CODEWORDS];
-    int8_t level_values[64];      // what each level decodes to, repeated every field_width
-    int16_t index_of[MAX_POINTS]; // each point's codeword, or OFF_GRID
+    // Each codeword's levels as the decoders lay them out: coordinate i in byte i % 4, and in its high nibble
+    // from 4 on. With 4 dimensions, entry size + index has the same in the high nibbles.
+    uint32_t nibbles[MAX_CODEWORDS];
+    uint16_t packed[MAX_CODEWORDS]; // the same in 16 bits: the upper half lies packed_shift bits lower, in
+                                    // the gaps
+    int8_t level_values[64];        // what each level decodes to, repeated every field_width
+    int16_t index_of[MAX_POINTS];   // each point's codeword, or OFF_GRID
     pq_point points[MAX_CODEWORDS];
     int dimensions, size;
 } pq_grid;

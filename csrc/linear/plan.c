@@ -12,8 +12,8 @@ enum {
 
 // Whether making panels would cost more than it saves.
 static bool goes_along_rows(const pq_plan *plan, size_t rows, size_t tokens, bool keeps_float) {
-    if (!keeps_float && !plan->kernels->matvec.run) return false;
-    if (rows < plan->lanes / 2) return true; // so few rows are never packed
+    if (!plan->kernels->matvec.run) return false; // such a format's dots go by panels themselves
+    if (rows < plan->lanes / 2) return true;      // so few rows are never packed
     if (plan->is_packed) return false;
     if (keeps_float) return tokens == 1 && plan->columns >= plan->lanes * SLICE;
     // Each step along a row gathers all its scales. Short rows waste much of that, and offsets double it.

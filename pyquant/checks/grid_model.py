@@ -32,17 +32,18 @@ def _grid(format: str) -> Array:
     levels = np.empty(16384, np.uint8)
     count = lib.pq_grid_levels(FORMATS[format].id, ffi.from_buffer("uint8_t[]", levels))
     values = _VALUES[format if format in _VALUES else format[:3]].astype(np.float32)
-    return values[levels[:count]].reshape(-1, 4 if format.startswith("iq3") else 8)
+    return np.asarray(values[levels[:count]]).reshape(-1, 4 if format.startswith("iq3") else 8)
 
 
 def _bits(field: Bytes, word_bytes: int, shifts: range | list[int], bits: int) -> Array:
     """Of each little-endian word, `bits` bits from each of the shifts."""
     words = np.ascontiguousarray(field).view(f"<u{word_bytes}").astype(np.int64)
-    return (words[..., None] >> np.array(shifts) & (1 << bits) - 1).reshape(len(field), -1)
+    return np.asarray(words[..., None] >> np.array(shifts) & (1 << bits) - 1).reshape(len(field), -1)
 
 
 def _with_parity(sevens: Array) -> Array:
-    return sevens | np.unpackbits(sevens.astype(np.uint8)[..., None], axis=2).sum(axis=2, dtype=int) % 2 << 7
+    ones = np.unpackbits(sevens.astype(np.uint8)[..., None], axis=2).sum(axis=2, dtype=int)
+    return np.asarray(sevens | ones % 2 << 7)
 
 
 def _parts(format: str, b: Array) -> tuple[Array, Array, Array]:

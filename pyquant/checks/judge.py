@@ -49,7 +49,7 @@ def same_floats(spec: Format | None, expected: Array, actual: Array) -> str | No
 def term_sizes(q: QTensor) -> Array:
     """|scale * level| + |offset| for each weight, as rows: kernels may sum the two parts apart."""
     spec, (codes, scales, offsets) = q._spec, split(q)
-    levels = np.abs(np.array(spec.levels or np.arange(1 << spec.bits) - spec.zero, np.float64))
+    levels = np.abs(np.array(spec.codebook or np.arange(1 << spec.bits) - spec.zero_point, np.float64))
     groups = levels[codes].reshape(*scales.shape, spec.group_size)
     sizes: Array = groups * np.abs(scales)[..., None] + np.abs(offsets)[..., None]
     return sizes.reshape(-1, q.shape[-1])

@@ -10,7 +10,7 @@ from .tensor import QTensor
 
 
 class Fields(NamedTuple):
-    """weight = scale * (levels[code] if the format has levels, else code - zero) + offset"""
+    """weight = scale * Format.values[code] + offset"""
 
     codes: Bytes  # of the tensor's shape
     scales: Floats  # shape[:-1] + (groups per row,)

@@ -41,7 +41,7 @@ def methods(format: FormatLike, *, importance: bool = False) -> list[str]:
     names = ["ggml"] if spec.ggml_type is not None else []
     if spec.has_grid:
         names += ["rmse"]
-    elif not spec.levels and spec.block_size <= _MAX_PLAIN_BLOCK:
+    elif not spec.codebook and spec.block_size <= _MAX_PLAIN_BLOCK:
         if spec.has_offset:
             names += ["min_max", "rmse", "weighted"]
         else:

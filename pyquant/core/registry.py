@@ -19,8 +19,8 @@ class Format(NamedTuple):
     block_bytes: int
     group_size: int  # weights that share one scale
     bits: int  # of a code; for a grid format, the number in its name
-    zero: int  # the code that means 0
-    levels: tuple[int, ...] | None  # what each code means, where that is not code - zero
+    zero_point: int  # the code that means 0
+    codebook: tuple[int, ...] | None  # what each code means, where that is not code - zero_point
     has_offset: bool
     has_sub_scales: bool
     has_grid: bool  # stores codewords of several weights, and a code is only what a weight decodes to
@@ -33,16 +33,18 @@ class Format(NamedTuple):
     @property
     def values(self) -> tuple[int, ...]:
         """What each code means, in units of its group's scale."""
-        return self.levels or tuple(range(-self.zero, (1 << self.bits) - self.zero))
+        return self.codebook or tuple(range(-self.zero_point, (1 << self.bits) - self.zero_point))
 
     def data_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the bytes that hold weights of this shape."""
         if not shape:
             raise ValueError(f"{self.name} needs an array with at least one axis, not a single number")
         if shape[-1] % self.block_size:
+            fits = [name for name, spec in FORMATS.items() if shape[-1] % spec.block_size == 0]
             raise ValueError(
                 f"the last axis of shape {shape} is {shape[-1]}, which is not a multiple of {self.name}'s "
-                f"block size, {self.block_size}; pad it, or use a format whose blocks divide it"
+                f"block size, {self.block_size}; pad it"
+                + (f", or use a format whose blocks divide it: {', '.join(fits)}" if fits else "")
             )
         return (*shape[:-1], shape[-1] // self.block_size * self.block_bytes)
 
@@ -57,8 +59,8 @@ def _describe(index: int) -> Format:
         c.block_bytes,
         c.group_size,
         c.bits,
-        c.zero,
-        tuple(c.levels[0 : c.level_count]) if c.levels else None,
+        c.zero_point,
+        tuple(c.codebook[0 : c.codebook_size]) if c.codebook else None,
         bool(c.has_offset),
         bool(c.has_sub_scales),
         bool(c.has_grid),

@@ -60,6 +60,8 @@ def test_the_choices(format):
         expected |= {"full_range", "symmetric", "tie_break", "best_of_two", "rmse", "mad", "weighted"}
     if format in TOPS:
         expected |= {"min_max", "rmse", "weighted"}
+    if FORMATS[format].has_grid:
+        expected |= {"rmse"}
     assert set(methods(format)) == expected
 
 

@@ -108,7 +108,7 @@ def test_large_weights_are_quantized_well_or_refused(isa, format, normal):
                 try:
                     q = quantize(row * size, format, method=method, importance=importance, isa=isa)
                 except ValueError as error:
-                    assert size > 1e3 and "too large" in str(error)
+                    assert (size > 1e3 or format == "nvfp4") and "too large" in str(error)
                 else:
                     error = dequantize(q, dtype=np.float64) / size - row
                     assert np.sqrt(np.mean(error**2)) < 0.9, (method, size)

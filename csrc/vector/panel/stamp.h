@@ -76,13 +76,37 @@ INLINE pq_gemm float_gemm_of(pq_gemm per_32) {
                      .zero_point = per_32.zero_point};
 }
 
-#define DEFINE_PANEL_KERNELS(name)                                                                           \
+#define DEFINE_PACKER(name)                                                                                  \
     NOINLINE void KERNEL(pack, name)(const uint8_t *rows, size_t stride, size_t blocks, uint8_t *panel) {    \
         pack(LAYOUT(name), rows, stride, blocks, panel);                                                     \
     }                                                                                                        \
     NOINLINE void KERNEL(unpack, name)(const uint8_t *panel, size_t blocks, uint8_t *rows, size_t stride) {  \
         unpack(LAYOUT(name), panel, blocks, rows, stride);                                                   \
-    }                                                                                                        \
+    }
+
+// `layout` is the format itself, or the layout that it is decoded to before it is multiplied.
+#define DEFINE_SETTER(name, layout)                                                                          \
+    static const pq_microkernel one_token_##name[] = {LIST_MICROKERNEL(packed, 1, 1, name){0}};              \
+    INLINE void set_##name(pq_format_kernels *kernels) {                                                     \
+        const pq_layout *f = LAYOUT(layout);                                                                 \
+        if (activation_block(f) == SLICE) {                                                                  \
+            kernels->int8_gemm = kernels->int8_per_32_gemm =                                                 \
+                int8_gemm_of(f, SLICE, packed_##name, int8_panel_##layout, KERNEL(unpack_to_int8, name));    \
+        } else {                                                                                             \
+            kernels->int8_gemm =                                                                             \
+                int8_gemm_of(f, MAX_BLOCK, packed_superblock_##name, int8_panel_superblock_##layout,         \
+                             KERNEL(unpack_superblocks, name));                                              \
+            kernels->int8_per_32_gemm =                                                                      \
+                int8_gemm_of(f, SLICE, one_token_##name, int8_panel_##layout, KERNEL(unpack_to_int8, name)); \
+            kernels->int8_per_32_gemm.int8_panel_from = 2;                                                   \
+        }                                                                                                    \
+        if (INT8_ONLY) return;                                                                               \
+        kernels->packer = (pq_packer){KERNEL(pack, name), KERNEL(unpack, name)};                             \
+        kernels->float_gemm = float_gemm_of(kernels->int8_per_32_gemm);                                      \
+    }
+
+#define DEFINE_PANEL_KERNELS(name)                                                                           \
+    DEFINE_PACKER(name)                                                                                      \
     NOINLINE void KERNEL(unpack_to_int8, name)(const uint8_t *panel, size_t columns, uint8_t *out) {         \
         INT8_PANEL_UNPACKER(LAYOUT(name), panel, columns, out);                                              \
     }                                                                                                        \
@@ -91,21 +115,4 @@ INLINE pq_gemm float_gemm_of(pq_gemm per_32) {
     }                                                                                                        \
     DEFINE_LISTS(PACKED_TILES, PACKED_SUPERBLOCK_TILES, packed, name)                                        \
     DEFINE_LISTS(INT8_PANEL_TILES, INT8_PANEL_TILES, int8_panel, name)                                       \
-    static const pq_microkernel one_token_##name[] = {LIST_MICROKERNEL(packed, 1, 1, name){0}};              \
-    INLINE void set_##name(pq_format_kernels *kernels) {                                                     \
-        const pq_layout *f = LAYOUT(name);                                                                   \
-        if (activation_block(f) == SLICE) {                                                                  \
-            kernels->int8_gemm = kernels->int8_per_32_gemm =                                                 \
-                int8_gemm_of(f, SLICE, packed_##name, int8_panel_##name, KERNEL(unpack_to_int8, name));      \
-        } else {                                                                                             \
-            kernels->int8_gemm =                                                                             \
-                int8_gemm_of(f, MAX_BLOCK, packed_superblock_##name, int8_panel_superblock_##name,           \
-                             KERNEL(unpack_superblocks, name));                                              \
-            kernels->int8_per_32_gemm =                                                                      \
-                int8_gemm_of(f, SLICE, one_token_##name, int8_panel_##name, KERNEL(unpack_to_int8, name));   \
-            kernels->int8_per_32_gemm.int8_panel_from = 2;                                                   \
-        }                                                                                                    \
-        if (INT8_ONLY) return;                                                                               \
-        kernels->packer = (pq_packer){KERNEL(pack, name), KERNEL(unpack, name)};                             \
-        kernels->float_gemm = float_gemm_of(kernels->int8_per_32_gemm);                                      \
-    }
+    DEFINE_SETTER(name, name)

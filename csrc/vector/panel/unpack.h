@@ -84,6 +84,7 @@ INLINE vf panel_float16(const pq_layout *f, const uint8_t *block, int byte) {
 
 INLINE vf panel_block_scale(const pq_layout *f, const uint8_t *block) {
     if (has_e8m0_scale(f)) return power_of_two(panel_tail(f, block));
+    if (f->scales.type == SCALE_FLOAT32) return f_from_bits(panel_word(f, block, f->scales.at));
     return tail_bytes(f) ? h_to_float(h_load(block + f->scales.at * LANES))
                          : panel_float16(f, block, f->scales.at);
 }
