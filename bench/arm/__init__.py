@@ -1,0 +1,1 @@
+"""Estimates of the Arm kernels, beside ggml's."""
