@@ -17,6 +17,7 @@ from . import knapsack
 from .budgets import Budget
 from .losses import formats_for
 from .measurement import Measurement
+from .requests import planning
 
 _ALIGNMENT = 32  # of each tensor in a GGUF
 _SLACK = 0.006  # of the size, that may go unused
@@ -52,7 +53,7 @@ class Menu:
         self._model, self._options = model, dict(options)
         self._given = Importance(options)  # type: ignore[arg-type]
         # The first plan only shows which tensors no option has claimed.
-        planner = Planner(model, "q8_0", **{**self._planning(options), "pure": False})
+        planner = Planner(model, "q8_0", **{**planning(options), "pure": False})
         self._layouts = {name: planner.stored[name].layout for name in planner.choices}
         self._sizes = {name: self._sizes_of(name) for name in planner.free}
         if not self._sizes:
@@ -63,10 +64,6 @@ class Menu:
         self._smallest = {name: min(sizes, key=sizes.__getitem__) for name, sizes in self._sizes.items()}
         self._least_tensors = self._fixed + sum(min(sizes.values()) for sizes in self._sizes.values())
         self.least = self._try(self._smallest, {}, self._quantized if calibrate else ())[1].nbytes
-
-    @staticmethod
-    def _planning(options: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in options.items() if key != "threads"}
 
     def _sizes_of(self, name: str) -> dict[str, int]:
         layout = self._layouts[name]
@@ -88,7 +85,7 @@ class Menu:
             else:
                 imatrix[name] = measurement[name].importance if name in measurement else np.ones(shape[-1])
         options = {**self._options, "assigned": assigned, "imatrix": imatrix}
-        choices = Planner(self._model, None, **self._planning(options)).choices
+        choices = Planner(self._model, None, **planning(options)).choices
         encoded = stand_ins(choices, calibrated)
         return options, quantize_file(self._model, None, None, encoded=encoded, dry_run=True, **options)
 

@@ -34,6 +34,11 @@ def targets_for(target: PathLike | None, budgets: Sequence[Budget], dry_run: boo
     return [os.fspath(target).replace(_PLACEHOLDER, budget.label) for budget in budgets]
 
 
+def planning(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `quantize_file`'s options that the planner takes."""
+    return {key: value for key, value in options.items() if key != "threads"}
+
+
 def check_request(
     model: Model, targets: Sequence[PathLike | None], text: PathLike | None, options: Mapping[str, Any]
 ) -> None:

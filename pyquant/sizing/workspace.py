@@ -1,8 +1,10 @@
 """Where a long job keeps its work, so that it can resume: in the user's cache, and private to them."""
 
+import atexit
 import hashlib
 import os
 import shutil
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,7 +21,10 @@ def digest(*facts: object) -> str:
 def folder_for(model: Model, *settings: object) -> Path:
     """The same folder as long as the model's files and the settings stay the same. Old ones are deleted."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pyquant", "calibration")
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:  # as in a container with no home, where a run can do all but resume
+        atexit.register(shutil.rmtree, root := Path(tempfile.mkdtemp()), ignore_errors=True)
     stats = [(file.path.resolve(), file.path.stat()) for file in model.files]
     files = [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
     architecture = f"{model.raw_metadata['general.architecture']}."

@@ -13,6 +13,8 @@ from pyquant.torch.calibration import blocks, fitting, jobs, moments, sensitivit
 
 from ..models import tiny
 
+# Tensors that are no layer of a block: tables for each block, and the block that drafts a further token.
+UNUSED = {"gemma4": r"per_layer|blk.\d.attn_[kv]", "qwen35": "blk.2"}
 SMALL = {"chunks": 16, "samples": 8}
 
 
@@ -188,7 +190,7 @@ def test_every_kind_of_block_is_calibrated(case, tmp_path, monkeypatch):
     plain = pyquant.quantize_file(source, tmp_path / "plain.gguf", "q5_0", pure=True)
     (ours,) = quantize_to_size(source, tmp_path / "ours.gguf", plain.nbytes, calibrate=True, samples=32)
     left = [name for name, choice in ours.report.tensors.items() if choice.method not in (None, "calibrated")]
-    assert all(re.match(r"per_layer|blk.\d.(nextn|attn_[kv])", name) for name in left), left
+    assert all(re.match(UNUSED.get(case, "none"), name) for name in left), left
 
     reference = load_model(source)
     tokens = pyquant.load(next(tmp_path.glob("cache/*/*/*/samples.gguf")))["tokens"][-8:]  # those held out

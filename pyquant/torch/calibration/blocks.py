@@ -137,7 +137,9 @@ def _gather(
 ) -> list[Objective]:
     """An objective for each expert."""
     first, (count, _, columns) = stage.matrices[0], stage.matrices[0].shape
-    first_token = max(rounder.measurement[matrix.name].first_token for matrix in stage.matrices)
+    first_token = max(
+        rounder.measurement[matrix.name].first_token for matrix in stage.matrices if rounder.wants(matrix)
+    )
     sums = None if stage.aim is Aim.NOTHING else StageSums(columns, first_token, stage.aim)
     experts = [] if sums else [Moments(columns) for _ in range(count)]
     for run in runs:

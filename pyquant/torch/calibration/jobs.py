@@ -15,10 +15,11 @@ from ...core.threads import default_threads, thread_count, thread_limit
 from ...files import Model, load
 from ...files.disk import PathLike
 from ...files.writing import Progress
-from ...quantizing import Choice, Report, open_source, plan, quantize_file
+from ...quantizing import Choice, Planner, Report, open_source, plan, quantize_file
+from ...quantizing.report import why_importance_is_needed
 from ...sizing import Budget, Measurement, Menu, workspace
 from ...sizing.measurement import load_measurement, save_measurement
-from ...sizing.requests import check_request, read_budgets, targets_for
+from ...sizing.requests import check_request, planning, read_budgets, targets_for
 from ..chunks import WholeChunks
 from ..sources import describe
 from ..swapping import torch_threads
@@ -96,6 +97,13 @@ class _Job:
             with self._shelf() as shelf:
                 save_measurement(path, measure(self._network, chunks, shelf, progress, **self._settings))
         return load_measurement(path)
+
+    def check_importance(self, type: FormatLike, options: Mapping[str, Any]) -> None:
+        """A tensor that is no layer gets no feedback, so a type of 1 or 2 bits needs importance for it."""
+        planner = Planner(self._model, type, **planning(options))
+        planner.choices = {n: c for n, c in planner.choices.items() if n not in self._network.matrices}
+        if lack := why_importance_is_needed(planner):
+            raise ValueError(lack)
 
     def _write_calibrated(
         self, target: PathLike, type: FormatLike | None, options: Mapping[str, Any]
@@ -175,6 +183,7 @@ def calibrate_mix(
         raise ValueError("these options quantize no tensor, so there is nothing to calibrate")
     with _running(options.get("threads")):
         job = _Job(model, text, counts, progress, prices_types=False, feedback=True, files=1)
+        job.check_importance(type, options)
         report = job.write(target, type, options)
         return Outcome(report, None, job.judge(report))
 

@@ -219,7 +219,7 @@ class Network:
 
         with self._skipping_blocks(record), suppress(_Stop):
             self.model(tokens, use_cache=False)
-        if any(hidden is not inputs[0] for hidden in inputs):
+        if any(hidden is not inputs[0] and not hidden.equal(inputs[0]) for hidden in inputs):
             raise self._refusal("it changes the hidden states between its blocks")
         return inputs[0], calls
 

@@ -134,7 +134,8 @@ def measure(
                 ):
                     (gradients[at],) = torch.autograd.grad(calls[at][index](hidden), hidden, gradients[at])
         for matrix in block.matrices:
-            measurement[matrix.name] = statistics.pop(matrix).conclude(chunks.numel(), **settings)
+            if (each := statistics.pop(matrix)).has_run:
+                measurement[matrix.name] = each.conclude(chunks.numel(), **settings)
         for _ in range(_BACKWARD_COST):
             progress(next(steps), total)
 

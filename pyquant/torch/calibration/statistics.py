@@ -39,6 +39,10 @@ class Statistics:
         self._hessians = [Moments(columns), Moments(columns)] if with_hessians and experts == 1 else []
         self._heads = torch.zeros(2, rows // head_size, head_size, head_size) if head_size else None
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._counts.any())
+
     def _add_inputs(self, x: Tensor, weights: Tensor, part: int, expert: int = 0) -> None:
         self._columns[expert] += weights @ x.square()
         self._counts[expert] += len(x)
