@@ -162,10 +162,14 @@ def _plot(path: str, rows: list[dict[str, Any]]) -> None:
     points = [row for row in rows if row["kl"] is not None and math.isfinite(row["kl"])]
     with figure(path, 7, 4.5) as drawing:
         axes = drawing.subplots()
-        for row in points:
-            place = row["nbytes"] / 1e6, row["kl"]
+        for index, row in enumerate(sorted(points, key=lambda row: row["nbytes"])):
+            place, side = (
+                (row["nbytes"] / 1e6, row["kl"]),
+                1 if index % 2 == 0 else -1,
+            )  # keeps neighbours apart
+            style = {"textcoords": "offset points", "fontsize": 8, "ha": "center", "va": "center"}
             axes.plot(*place, "o", color="C0")
-            axes.annotate(printable(_label(row, rows)), place, (5, 5), textcoords="offset points", fontsize=8)
+            axes.annotate(printable(_label(row, rows)), place, (0, 10 * side), **style)
         if points and all(row["kl"] > 0 for row in points):
             axes.set_yscale("log")
         axes.set(xlabel="size (MB)", ylabel="mean KL divergence (nats)")

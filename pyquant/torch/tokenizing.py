@@ -1,5 +1,6 @@
 """Transformers' tokenizers, made to give exactly the tokens that a GGUF or a tokenizer.json defines."""
 
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -7,7 +8,7 @@ import transformers
 from transformers.utils.hub import cached_file
 
 from ..files import Model
-from ..models.tokenizers import from_metadata, special_ids
+from ..models.tokenizers import FILES, from_metadata, special_ids
 
 
 def gguf_tokenizer(file: Model) -> Any:
@@ -30,6 +31,8 @@ def gguf_tokenizer(file: Model) -> Any:
 
 def checkpoint_tokenizer(source: str) -> Any:
     """As tokenizer.json defines it, which each of transformers' classes would overrule in its own way."""
+    if Path(source).is_dir() and not any(any(Path(source).glob(pattern)) for pattern in FILES):
+        raise ValueError(f"{source} has no tokenizer; save one beside the model, or name a GGUF file")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     path = cached_file(source, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
     if path and tokenizer.is_fast:

@@ -95,6 +95,7 @@ def test_windows_text_scores_the_same(cli, text, tmp_path):
         ("missing.gguf --text text.txt", "No such model"),
         ("text.txt --text text.txt", "not GGUF"),
         ("llama/model.safetensors --text text.txt", "give the model's folder"),
+        (". --text text.txt", "has no tokenizer"),
         ("llama --text llama.gguf", "not UTF-8"),
         ("llama --text text.txt --context 65", "the model's 64"),
         ("llama --text text.txt --chunks 0", "1 or more"),
