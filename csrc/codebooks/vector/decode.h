@@ -38,73 +38,69 @@ INLINE vi panel_pair(const pq_layout *f, const uint8_t *block, pq_bit_list list,
 INLINE vi slice_signs(const pq_layout *f, const uint8_t *block, int slice) {
     const pq_bit_list list = f->grid->signs;
     if (f->grid->sign_rule == FREE_SIGNS) return panel_word(f, block, list.at / 8 + 4 * slice);
+    if (f->grid->sign_rule == SHIFT_SIGNS) {
+        const int at = bit_position(list, slice);
+        if (f->grid->shift_group == SLICE) return i_right_signed(panel_bits(f, block, at, 1, 31), 31);
+        return b_sub(i_set(0), panel_numbers(f, block, list, 4 * slice, 4, 0, 8));
+    }
     const vi sevens = panel_numbers(f, block, list, 4 * slice, 4, 0, 8);
     int top_bit_if_odd[LANES];
     EACH(r, LANES) top_bit_if_odd[r] = (int)(r % 4 % 3 ? 0x80000080 : 0x00808000);
     return i_or(sevens, b_shuffle(i_of(top_bit_if_odd), i_and(i_xor(sevens, i_right(sevens, 4)), b_set(15))));
 }
 
-// GRID_SIGN in each nibble of the `word`th 8 weights whose sign is set.
-INLINE vi sign_nibbles(const pq_layout *f, const uint8_t *block, int word) {
-    const vi all = b_set(0x11 * GRID_SIGN);
-    if (f->grid->sign_rule == SHIFT_SIGNS) {
-        const int at = bit_position(f->grid->signs, 8 * word / f->grid->shift_group);
-        const int from = 8 * byte_in_word(f, at / 8) + at % 8;
-        return i_and(i_right_signed(i_shift_right(panel_word(f, block, at / 8), from - 31), 31), all);
-    }
-    // Byte k gets a copy of the sign byte, and keeps bits k and k + 4. The sum carries each up to its
-    // nibble's top:
-    //     kept       | 0x11 0x22 0x44 0x88 |
-    //     added      | 0x77 0x66 0x44 0x00 |
-    int order[LANES];
-    EACH(r, LANES) order[r] = 0x01010101 * (r % 4 * 4 + word % 4);
-    const vi kept = i_and(b_shuffle(slice_signs(f, block, word / 4), i_of(order)), i_set(0x88442211));
-    return i_and(i_add(kept, i_set(0x00446677)), all);
-}
-
 INLINE void decode_grid_block(const pq_layout *f, const pq_grid *grid, const uint8_t *block, vi *out) {
     const pq_grid_format *g = f->grid;
-    vi indices[GRID_BLOCK / 8], *const codes = out + 1 + groups_of(f) / 4;
+    vi indices[GRID_BLOCK / 8], signs[GRID_BLOCK / SLICE];
     EACH(v, GRID_BLOCK / dimensions_of(g) / 2) {
         const int first = v / 2 * 4 + v % 2;
         indices[v] = panel_pair(f, block, g->index_low, first, 0);
         if (g->index_high.bits)
             indices[v] = i_or(indices[v], panel_pair(f, block, g->index_high, first, g->index_low.bits));
     }
-    look_up_codewords(grid, indices, codes);
-
+    EACH(slice, GRID_BLOCK / SLICE) signs[slice] = slice_signs(f, block, slice);
     const vf scale = tail_bytes(f) ? panel_block_scale(f, block)
                                    : f_from_half(panel_numbers(f, block, g->scale, 0, 4, 0, 4));
     out[0] = f_bits(f_mul(scale, f_set(g->unit)));
     EACH(word, groups_of(f) / 4)
         out[1 + word] = i_or(panel_numbers(f, block, g->sub_scales, 4 * word, 4, 1, 8), b_set(1));
-    EACH(word, BLOCK_WORDS) codes[word] = i_or(codes[word], sign_nibbles(f, block, word));
+    look_up_codewords(grid, indices, signs, out + 1 + groups_of(f) / 4);
 }
 
-// Moves the leading trit of each byte to the top of `into`, as its fourth pair of bits, and leaves the later
-// trits. The bytes have 128 added, to be compared as signed; three times that is 128 again.
-INLINE vi push_trit(vi into, vi *bytes) {
-    const vi v = *bytes,
-             trit = b_sub(b_add(b_less(v, b_set(86 - 128)), b_set(1)), b_less(b_set(170 - 128), v));
-    *bytes = b_add(b_add(v, v), v);
-    return i_or(i_right(into, 2), i_left(trit, 6));
+// A byte of tq1_0 is a fraction of 256, and times 3 it has the next trit in the lead. 128 is added, so that
+// bytes can be compared as signed; times 3, that stays 128.
+INLINE void load_fractions(const pq_layout *f, const uint8_t *block, int byte, vi fractions[5]) {
+    fractions[0] = i_xor(panel_word(f, block, byte), b_set(128));
+    EACH(k, 4) fractions[k + 1] = b_add(b_add(fractions[k], fractions[k]), fractions[k]);
+}
+
+// The leading trits of four vectors of fractions as pairs of bits, the first lowest.
+INLINE vi leading_trits(vi a, vi b, vi c, vi d) {
+    const vi highest_first[4] = {d, c, b, a};
+    vi word = i_set(0);
+    EACH(k, 4) {
+        word = b_sub(i_left(word, 2), b_less(b_set(85 - 128), highest_first[k]));
+        word = b_sub(word, b_less(b_set(170 - 128), highest_first[k]));
+    }
+    return word;
 }
 
 // Word i of tq2_0's first 32 bytes has weights 4 * i + 32 * k, which are the first four trits of tq1_0's word
 // i. Word i of its last 32 has their fifth trit, and then every other trit of word 8 + i % 4, or at last of
 // word 12.
 INLINE void decode_tq1_0_block(const pq_layout *f, const uint8_t *block, uint8_t *out) {
-    vi last = i_xor(panel_word(f, block, 48), b_set(128));
-    ROLLED for (int i = 0; i < 4; i++) {
-        vi middle = i_xor(panel_word(f, block + 4 * i * LANES, 32), b_set(128)), later[2];
+    vi last[5];
+    load_fractions(f, block, 48, last);
+    EACH(i, 4) {
+        vi middle[5], first[5];
+        load_fractions(f, block, 32 + 4 * i, middle);
         EACH(half, 2) {
-            vi bytes = i_xor(panel_word(f, block + 4 * i * LANES, 16 * half), b_set(128)), word = i_set(0);
-            EACH(k, 4) word = push_trit(word, &bytes);
-            i_store(out + (4 * half + i) * VECTOR_BYTES, word);
-            later[half] = push_trit(i_set(0), &bytes);
+            uint8_t *word = out + (4 * half + i) * VECTOR_BYTES;
+            load_fractions(f, block, 16 * half + 4 * i, first);
+            i_store(word, leading_trits(first[0], first[1], first[2], first[3]));
+            i_store(word + 8 * VECTOR_BYTES,
+                    leading_trits(first[4], middle[half], middle[2 + half], half ? last[i] : middle[4]));
         }
-        EACH(k, 6) later[k % 2] = push_trit(later[k % 2], k < 5 ? &middle : &last);
-        EACH(half, 2) i_store(out + (8 + 4 * half + i) * VECTOR_BYTES, later[half]);
     }
     h_store(out + 16 * VECTOR_BYTES, h_load(block + f->scales.at * LANES));
 }

@@ -1,5 +1,4 @@
-// Moves rounded points to their best neighbours on the grid, as ggml's iq2_find_best_neighbour and its like
-// do.
+// Moves rounded points to their best neighbours on the grid, as ggml's iq2_find_best_neighbour does.
 //
 // Everything else in the searches has one block in each lane. Here that would waste most lanes, since some
 // points are on the grid and the lists of the others vary in length. So the points that need a search are
@@ -67,8 +66,8 @@ INLINE vi entry_for(int dimensions, const vf *levels, const vf *exact) {
 typedef struct {
     const vf *x, *w;
     int tries;
-    const vf *scales,
-        *lowest; // level l stands for scale * (2 * l + lowest). With 4 dimensions, lowest is always 1
+    // Level l stands for scale * (2 * l + lowest). With 4 dimensions, lowest is always 1.
+    const vf *scales, *lowest;
     const vi *entries;
 } nearest_job;
 
@@ -168,8 +167,9 @@ INLINE void find_nearest_in(int dimensions, const pq_neighbours *neighbours, con
             const uint32_t length = length_of(lists[slot]), needed = (length + LANES - 1) / LANES;
             const pq_list first = lists[slot] - length + slot;
             i_store(tasks + count, i_add(i_set(first), i_of(steps)));
-            ROLLED for (uint32_t t = LANES; t < needed; t++) tasks[count + t] =
-                first + (t * LANES << LENGTH_BITS);
+            ROLLED for (uint32_t t = LANES; t < needed; t++) {
+                tasks[count + t] = first + (t * LANES << LENGTH_BITS);
+            }
             count += needed;
         }
         i_store(tasks + count, i_set(0));

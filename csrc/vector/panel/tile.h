@@ -63,7 +63,8 @@ INLINE void prefetch_for_slice(const prefetcher *ahead, const pq_layout *f, int 
 }
 
 INLINE k_unroll packed_k_unroll(const pq_layout *f, int tokens, int length) {
-    k_unroll at = first_k_unroll(f, length);
+    k_unroll at =
+        first_k_unroll(f, f->group == MAX_BLOCK ? 4 * SLICE : length); // makes tq2_0's shifts constants
     at.loads_once = tokens <= 2 && f->codes.low.bits == 4 && f->codes.low.run == 16;
     return at;
 }
