@@ -34,6 +34,8 @@ INLINE void check_planes(const pq_layout *f) {
     REQUIRE(codebook_size, !f->codebook || code_bits <= 4);
     REQUIRE(offset_or_zero_point, !has_offset(f) || negative_range(f) == 0);
     REQUIRE(sub_scales_for_groups, has_sub_scales(f) ? f->size == MAX_BLOCK : f->group == f->size);
+    REQUIRE(sub_scales_in_order,
+            f->scales.sub.high.run != 1 || (groups_of(f) == 8 && bits_of(f->scales.sub) == 6));
     REQUIRE(codes_in_block,
             plane_end(f->codes.low, f->size) <= f->bytes && plane_end(f->codes.high, f->size) <= f->bytes);
     REQUIRE(sub_scales_in_block, plane_end(f->scales.sub.low, subs) <= f->bytes &&

@@ -102,6 +102,17 @@ INLINE vi panel_field(const pq_layout *f, const uint8_t *block, pq_field field, 
                  b_set(((1 << field.bits) - 1) << up));
 }
 
+// iq4_xs has the top bit pairs of its eight sub-scales in order, in two bytes. This moves those of the even
+// or odd groups (`odd` 0 or 1) to bit 4 of four bytes:
+//     | 3 2 1 0 | 7 6 5 4 |  ->  | 3 2 1 0 | 3 2 1 0 | 7 6 5 4 | 7 6 5 4 |  ->  | 0 | 2 | 4 | 6 |
+INLINE vi alternate_bit_pairs(const pq_layout *f, const uint8_t *block, int byte, int odd) {
+    int order[LANES];
+    EACH(r, LANES) order[r] = 0x01010101 * (r % 4 * 4 + byte_in_word(f, byte)) + 0x01010000;
+    const vi doubled = b_shuffle(panel_word(f, block, byte), i_of(order));
+    return i_or(i_and(i_left(doubled, 4 - 2 * odd), i_set(0x00300030)),
+                i_and(i_shift_right(doubled, 2 * odd), i_set(0x30003000)));
+}
+
 // The sub-scale of group `index` or, past the last group, a min. Neighbours in a run have the same word, so
 // the compiler puts four of them together at once.
 INLINE lane_byte panel_sub(const pq_layout *f, const uint8_t *block, int index) {
@@ -109,7 +120,10 @@ INLINE lane_byte panel_sub(const pq_layout *f, const uint8_t *block, int index) 
     const int byte = byte_in_word(f, low.byte);
     if (low.bits == 8) return (lane_byte){panel_word(f, block, low.byte), byte};
     vi word = panel_field(f, block, low, byte, 0);
-    if (high.bits) word = i_or(word, panel_field(f, block, high, byte, low.bits));
+    if (f->scales.sub.high.run == 1)
+        word = i_or(word, alternate_bit_pairs(f, block, f->scales.sub.high.at, index % 2));
+    else if (high.bits)
+        word = i_or(word, panel_field(f, block, high, byte, low.bits));
     return (lane_byte){b_sub(word, b_set(f->scales.sub.zero_point)), byte};
 }
 
