@@ -3,8 +3,8 @@
 //     INT8_ONLY    1 if all that it adds to its fallback is a better sums_add
 //     tuning       a pq_tuning
 //     PACKED_TILES(X, f), INT8_PANEL_TILES(X, f), FLOAT_TILES(X, f)
-//                  its microkernels, most tokens first, as X(kind, panels, tokens, f); the packed ones end
-//                  with 1 by 1. PACKED_SUPERBLOCK_TILES may give superblocks others.
+//                  its microkernels, most tokens first, as X(kind, panels, tokens, f).
+//                  PACKED_SUPERBLOCK_TILES may give superblocks others.
 #pragma once
 #include PQ_ISA_HEADER
 

@@ -47,8 +47,8 @@ static const pq_microkernel float_microkernels[] = {FLOAT_TILES(LIST_MICROKERNEL
 
 // AMD's cores multiply on only two of their four vector pipes, so light unpacking runs on the others for
 // free.
-INLINE int int8_panel_from(const pq_layout *f) {
-    const bool is_light = f->codes.low.run > 1 && !f->codes.high.bits;
+INLINE int int8_panel_from(const pq_layout *f, int block) {
+    const bool is_light = f->codes.low.run > 1 && !f->codes.high.bits && block == activation_block(f);
     if (is_light && tuning.int8_panel_from_amd > 0 && pq_cpu_is_amd()) return tuning.int8_panel_from_amd;
     return has_sub_scales(f) || !is_light ? tuning.int8_panel_from_costly : tuning.int8_panel_from;
 }
@@ -60,7 +60,7 @@ INLINE pq_gemm int8_gemm_of(const pq_layout *f, int block, const pq_microkernel 
                      .packed_microkernels = packed,
                      .int8_panel_microkernels = on_int8_panels,
                      .unpack_to_int8 = unpacker,
-                     .int8_panel_from = int8_panel_from(f),
+                     .int8_panel_from = int8_panel_from(f, block),
                      .k_block = tuning.k_block,
                      .int8_panel_bytes = block == SLICE ? MAX_BLOCK / slice_group(f) * int8_group_bytes(f)
                                                         : int8_superblock_bytes(f),
@@ -86,20 +86,14 @@ INLINE pq_gemm float_gemm_of(pq_gemm per_32) {
 
 // `layout` is the format itself, or the layout that it is decoded to before it is multiplied.
 #define DEFINE_SETTER(name, layout)                                                                          \
-    static const pq_microkernel one_token_##name[] = {LIST_MICROKERNEL(packed, 1, 1, name){0}};              \
     INLINE void set_##name(pq_format_kernels *kernels) {                                                     \
         const pq_layout *f = LAYOUT(layout);                                                                 \
-        if (activation_block(f) == SLICE) {                                                                  \
-            kernels->int8_gemm = kernels->int8_per_32_gemm =                                                 \
-                int8_gemm_of(f, SLICE, packed_##name, int8_panel_##layout, KERNEL(unpack_to_int8, name));    \
-        } else {                                                                                             \
+        kernels->int8_gemm = kernels->int8_per_32_gemm =                                                     \
+            int8_gemm_of(f, SLICE, packed_##name, int8_panel_##layout, KERNEL(unpack_to_int8, name));        \
+        if (activation_block(f) > SLICE)                                                                     \
             kernels->int8_gemm =                                                                             \
                 int8_gemm_of(f, MAX_BLOCK, packed_superblock_##name, int8_panel_superblock_##layout,         \
                              KERNEL(unpack_superblocks, name));                                              \
-            kernels->int8_per_32_gemm =                                                                      \
-                int8_gemm_of(f, SLICE, one_token_##name, int8_panel_##layout, KERNEL(unpack_to_int8, name)); \
-            kernels->int8_per_32_gemm.int8_panel_from = 2;                                                   \
-        }                                                                                                    \
         if (INT8_ONLY) return;                                                                               \
         kernels->packer = (pq_packer){KERNEL(pack, name), KERNEL(unpack, name)};                             \
         kernels->float_gemm = float_gemm_of(kernels->int8_per_32_gemm);                                      \
