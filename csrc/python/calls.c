@@ -84,11 +84,11 @@ static PyObject *dot(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     return PyFloat_FromDouble(sum);
 }
 
-// linear(isa, x, w, format, packed_lanes, bias, limit): pq_linear on one thread, with the default
-// activations, if that is at most `limit` multiplications. `w` is a matrix's bytes, and `bias` may be None.
+// linear(isa, x, w, format, packed_lanes, bias, activations, limit): pq_linear on one thread, if that is at
+// most `limit` multiplications. `w` is a matrix's bytes, and `bias` may be None.
 static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    if (count != 7) Py_RETURN_NONE;
+    if (count != 8) Py_RETURN_NONE;
     PyArrayObject *x = plain_array(args[1]), *bytes = plain_array(args[2]), *bias = plain_array(args[5]);
     pq_dtype dtype;
     if (!x || !find_dtype(x, &dtype) || !bytes || PyArray_NDIM(bytes) != 2) Py_RETURN_NONE;
@@ -96,7 +96,7 @@ static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t coun
     const pq_matrix w = {PyArray_DATA(bytes), row_count(bytes), last_length(x), (int)PyLong_AsLong(args[3]),
                          (int)PyLong_AsLong(args[4])};
     const size_t tokens = row_count(x);
-    const bool is_small = (double)tokens * (double)(w.rows * w.columns) <= PyFloat_AsDouble(args[6]);
+    const bool is_small = (double)tokens * (double)(w.rows * w.columns) <= PyFloat_AsDouble(args[7]);
     const bool is_readable = pq_pack_lanes(isa) && (!w.packed_lanes || w.packed_lanes == pq_pack_lanes(isa));
     const bool bias_fits =
         bias ? PyArray_TYPE(bias) == NPY_FLOAT32 && PyArray_NDIM(bias) == 1 && last_length(bias) == w.rows
@@ -111,8 +111,9 @@ static PyObject *linear(PyObject *module, PyObject *const *args, Py_ssize_t coun
     if (!y) return NULL;
     const void *floats = PyArray_DATA(x), *start = bias ? PyArray_DATA(bias) : NULL;
     void *out = PyArray_DATA((PyArrayObject *)y);
+    const pq_activations activations = (pq_activations)PyLong_AsLong(args[6]);
     PyThreadState *thread = PyEval_SaveThread();
-    const int done = pq_linear(isa, &w, floats, dtype, tokens, PQ_INT8_PER_BLOCK, 0, start, out, 1);
+    const int done = pq_linear(isa, &w, floats, dtype, tokens, activations, 0, start, out, 1);
     PyEval_RestoreThread(thread);
     if (done) return y;
     Py_DECREF(y);

@@ -5,7 +5,6 @@
 #include "v256.h"
 
 #define PACKED_TILES(X, f)                                                                                   \
-                                                                                                             \
     X(packed, 2, 4, f) X(packed, 2, 3, f) X(packed, 2, 2, f) X(packed, 2, 1, f) X(packed, 1, 1, f)
 #define PACKED_SUPERBLOCK_TILES(X, f)                                                                        \
     X(packed, 1, 3, f) X(packed, 2, 2, f) X(packed, 2, 1, f) X(packed, 1, 1, f)

@@ -27,7 +27,7 @@ from .checking import checkable
 from .decoding import convert
 from .methods import number
 from .registry import PACK_LANES, SCALAR, find_isa
-from .threads import WORTH_TWO_THREADS, chunks, thread_count
+from .threads import BETWEEN_SIGNALS, WORTH_TWO_THREADS, chunks, thread_count
 
 # Nanoseconds per weight, roughly: to read it, and to multiply it by one token.
 _READ_NS = 0.008
@@ -41,8 +41,6 @@ _ACTIVATIONS = {
     "int8_per_32": lib.PQ_INT8_PER_32,
     "float32": lib.PQ_KEEP_FLOAT,
 }
-
-_SMALL = WORTH_TWO_THREADS / (_READ_NS + _INT8_NS)  # multiplications that surely go on one thread
 
 
 def _activation_mode(activations: str, activation_scale: float | None) -> tuple[int, float]:
@@ -60,8 +58,15 @@ def _activation_mode(activations: str, activation_scale: float | None) -> tuple[
     return lib.PQ_INT8_STATIC, number("activation_scale", activation_scale, 1e-30, 1e30)
 
 
-def _token_ns(isa_id: int, mode: int) -> float:
-    return _SCALAR_NS if isa_id == SCALAR else _FLOAT_NS if mode == lib.PQ_KEEP_FLOAT else _INT8_NS
+def _token_ns(is_scalar: bool, mode: int) -> float:
+    return _SCALAR_NS if is_scalar else _FLOAT_NS if mode == lib.PQ_KEEP_FLOAT else _INT8_NS
+
+
+# For each kind of activations: its pq_activations, and how many multiplications surely go on one thread.
+_SMALL = {
+    name: (mode, WORTH_TWO_THREADS / (_READ_NS + _token_ns(False, mode)))
+    for name, mode in _ACTIVATIONS.items()
+}
 
 
 def _check_columns(x: tuple[int, ...], w: tuple[int, ...]) -> None:
@@ -83,7 +88,7 @@ def _plan(
         raise ValueError(f"w must be a matrix, not shape {w}; give experts=, or take one as w[i]")
     _check_columns(x, w)
     tokens = math.prod(x[:-1])
-    return x[:-1] + w[:-1], tokens, math.prod(w) * (_READ_NS + tokens * _token_ns(isa_id, mode))
+    return x[:-1] + w[:-1], tokens, math.prod(w) * (_READ_NS + tokens * _token_ns(isa_id == SCALAR, mode))
 
 
 def _runnable_weights(x: object, w: object, isa_id: int) -> Blocks:
@@ -134,9 +139,12 @@ def linear(
     shape (..., used, n). `x` may then have a row for each of those, as (..., used, k).
     """
     isa_id = find_isa(isa)
-    is_usual = activations == "int8" and activation_scale is experts is out is None and isinstance(w, Blocks)
-    if is_usual and (threads is None or (type(threads) is int and threads == 1)):
-        y: Floats | None = small_linear(isa_id, x, w._bytes, w._spec.id, w._lanes, bias, _SMALL)
+    is_usual = (
+        type(activations) is str and activation_scale is experts is out is None and isinstance(w, Blocks)
+    )
+    if is_usual and activations in _SMALL and (threads is None or (type(threads) is int and threads == 1)):
+        mode, limit = _SMALL[activations]
+        y: Floats | None = small_linear(isa_id, x, w._bytes, w._spec.id, w._lanes, bias, mode, limit)
         if y is not None:
             return y
     mode, scale = _activation_mode(activations, activation_scale)
@@ -148,7 +156,9 @@ def linear(
         ids = _expert_ids(experts, source.shape, w._shape)
         shape, tokens = (*ids.shape, w._shape[1]), math.prod(ids.shape[:-1])
         weights = w._shape[1] * w._shape[2]
-        work = weights * (min(ids.size, len(w._bytes)) * _READ_NS + ids.size * _token_ns(isa_id, mode))
+        work = weights * (
+            min(ids.size, len(w._bytes)) * _READ_NS + ids.size * _token_ns(isa_id == SCALAR, mode)
+        )
     bias, start = _bias_pointer(bias, w._shape[:-1], isa)
     y = (
         empty(shape, FLOAT32)
@@ -158,6 +168,10 @@ def linear(
 
     count = thread_count(threads, work)
     matrix, target = w._matrix or w._describe(), from_buffer(BYTE_ARRAY, y)
+    if work < BETWEEN_SIGNALS and experts is None:
+        _check_done(lib.pq_linear(isa_id, matrix, pointer, kind, tokens, mode, scale, start, target, count))
+        return y if shape or out is not None else y[()]
+
     # Each cut reads the weights again, so a mixture of experts is cut less often.
     for first, length in chunks(tokens, work if experts is None else work / 4, _TOKENS_TOGETHER):
         x_at, y_at = pointer + first * (source.nbytes // tokens), target + first * (y.nbytes // tokens)
