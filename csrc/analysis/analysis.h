@@ -65,3 +65,19 @@ pq_totals pq_count_errors(int isa, const pq_values *a, const pq_values *b, size_
 // Adds each column's values, magnitudes and squares to sums[3][columns], and counts the magnitudes by their
 // top 16 bits in counts[32768]. Returns the largest magnitude, or a NaN if there is one.
 float pq_observe(const float *x, size_t rows, size_t columns, double *sums, uint32_t *counts);
+
+// Sums over a group of the weights x, of their errors in two decoded copies, and of each error times x.
+typedef enum {
+    PQ_ENERGY,
+    PQ_ERROR_ENERGY,
+    PQ_HONEST_ERROR_ENERGY,
+    PQ_ERROR_ALONG,
+    PQ_HONEST_ERROR_ALONG,
+    PQ_GROUP_PRODUCTS,
+} pq_group_product;
+
+// Fills products[pq_group_product][group].
+void pq_group_products(const float *x, const float *y, const float *honest, size_t groups, size_t size,
+                       double *products);
+// The most by which a weight's y is below that of a smaller weight in its group. `size` is a multiple of 16.
+void pq_group_disorder(const float *x, const float *y, size_t groups, size_t size, float *disorder);

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._native import ffi, lib
 from ..core.arrays import FLOAT32, Array
 from ..core.decoding import convert, dequantize
 from ..core.encoding import quantize
@@ -22,6 +23,7 @@ SIGMAS = 5  # standard errors that a statistic may stray by chance
 _MEDIAN_SIGMAS = SIGMAS * math.sqrt(math.pi / 2)  # a median strays further than a mean
 _COARSE = 0.3  # a relative error; the gains of formats that are coarser still stray no further
 UNRELATED = 0.2  # a gain under which decoded weights have nothing to do with their source
+_ANY_FORMAT_HOLDS = 2000
 _MAX_SLACK = 0.35  # of a gain, however noisy the weights
 
 
@@ -95,77 +97,96 @@ class Quantization(NamedTuple):
         return Sample(weights.reshape(shape), reshape(q, shape), self, kept)  # type: ignore[arg-type]
 
 
-class Sample:
-    """Some regions of a tensor, such as rows. Values have the axes (region, group, place in the group).
+class Groups(NamedTuple):
+    """Sums of squares and gains, by region and group."""
 
-    A region's statistics are medians over its groups, since an importance matrix can give up a few of them.
+    energy: Array
+    held_energy: Array  # NaN where honest quantizing loses nearly all of it
+    error: Array
+    honest_error: Array  # what to expect, which is never less than the format's usual error by much
+    gain: Array
+    honest_gain: Array
+
+
+class Regions(NamedTuple):
+    """Medians over each region's groups, since an importance matrix can give up a few of them.
+
     They are NaN, and so pass every test, if the region has nothing that the format could hold.
     """
 
+    gain: Array
+    honest_gain: Array  # under 1 for coarse formats, whose least-squares scales shrink the weights
+    error_ratio: Array  # the error over the honest error
+    relative_error: Array
+    noise: Array  # the relative error less what the groups' gains explain, and at least the honest one
+    honest_noise: Array
+
+
+class Sample:
+    """Some regions of a tensor, such as rows: the weights `x`, as `y` decodes them, and as `honest` would.
+
+    Those have the axes (region, group, place in the group).
+    """
+
     def __init__(self, weights: Array, q: QTensor, of: Quantization, kept: Array | None) -> None:
-        self.q, self.spec = q, of.spec
-        decoded = dequantize(q, threads=1)
-        if not np.isfinite(weights.sum() + decoded.sum()):  # the pass in C reports those places
-            finite = np.isfinite(weights) & np.isfinite(decoded)
-            weights, decoded = np.where(finite, weights, 0), np.where(finite, decoded, 0)
+        self.q, self.spec, self._of, self._weights, self._kept = q, of.spec, of, weights, kept
+        self._source_share = typical_error(type_name(of.source)) ** 2
         try:
             self.honest_q = quantize_plainly(weights, of.spec, of.method, weighted=of.weighted)
-            honest = dequantize(self.honest_q, threads=1)
-        except BadValueError:  # too large for the format, so whatever `q` holds is far from them
-            self.honest_q, honest = q, weights
-        values = np.array([weights, decoded, honest], np.float64)
-        if kept is not None:
-            values = values.reshape(3, len(kept), -1, of.group)[:, np.arange(len(kept)), kept]
-        self.x, self.y, self.honest = values.reshape(3, len(weights), -1, of.group)
-        self.errors, self.honest_errors = self.y - self.x, self.honest - self.x
-        self.energy, self.error_energy = dot(self.x, self.x), dot(self.errors, self.errors)
+        except BadValueError:  # the pass in C reports values that the format cannot hold
+            self._weights = np.where(np.abs(weights) < _ANY_FORMAT_HOLDS, weights, 0)
+            self.honest_q = quantize_plainly(self._weights, of.spec, of.method, weighted=of.weighted)
 
-        # The squared error to expect. Weights that happen to fit one method exactly need not fit another,
-        # and a source that was rounded too may have been rounded apart from `q`.
-        own = np.maximum(
-            dot(self.honest_errors, self.honest_errors), self.energy * typical_error(of.spec.name) ** 2 / 2
+    @property
+    def is_honest(self) -> bool:
+        """Byte for byte. Then nothing else need be measured."""
+        return self.q.data.tobytes() == self.honest_q.data.tobytes()
+
+    def _in_groups(self, values: Array) -> Array:
+        if self._kept is not None:
+            values = values.reshape(len(self._kept), -1, self._of.group)[
+                np.arange(len(self._kept)), self._kept
+            ]
+        return values.reshape(len(self._weights), -1, self._of.group)
+
+    @cached_property
+    def x(self) -> Array:
+        return np.ascontiguousarray(self._in_groups(self._weights))
+
+    @cached_property
+    def y(self) -> Array:
+        decoded = self._in_groups(dequantize(self.q, threads=1))
+        return (
+            decoded if math.isfinite(decoded.sum()) else np.where(np.isfinite(decoded), decoded, self.honest)
         )
-        self._source_share = typical_error(type_name(of.source)) ** 2
-        self.honest_energy = own + self._source_share * self.energy + of.group * underflow(of.spec) ** 2
-        self._energy_held = np.where(self.honest_energy < 0.9 * self.energy, self.energy, np.nan)
 
     @cached_property
-    def error_ratio(self) -> Array:
-        """Each region's error over the honest error."""
-        return np.sqrt(
-            median(
-                np.where(self.energy + self.error_energy > 0, self.error_energy / self.honest_energy, np.nan)
-            )
-        )
+    def honest(self) -> Array:
+        return self._in_groups(dequantize(self.honest_q, threads=1))
 
     @cached_property
-    def squared_error(self) -> Array:
-        """Each region's relative squared error."""
-        return median(self.error_energy / self._energy_held)
+    def groups(self) -> Groups:
+        *shape, size = self.x.shape
+        products = np.empty((lib.PQ_GROUP_PRODUCTS, *shape))
+        values = (ffi.from_buffer("float[]", side) for side in (self.x, self.y, self.honest))
+        lib.pq_group_products(*values, self.x.size // size, size, ffi.from_buffer("double[]", products))
+        energy, error, honest_error = products[:3]
+        # Weights that happen to fit one method exactly need not fit another, and a source that was rounded
+        # too may have been rounded apart from `q`.
+        expected = np.maximum(honest_error, typical_error(self.spec.name) ** 2 / 2 * energy)
+        expected += self._source_share * energy + size * underflow(self.spec) ** 2
+        held = np.where(expected < 0.9 * energy, energy, np.nan)
+        gain, honest_gain = 1 + products[3:] / held
+        return Groups(energy, held, error, expected, gain, honest_gain)
 
     @cached_property
-    def group_gains(self) -> Array:
-        gains: Array = dot(self.x, self.y) / self._energy_held
-        return gains
-
-    @cached_property
-    def gain(self) -> Array:
-        return median(self.group_gains)
-
-    @cached_property
-    def honest_gain(self) -> Array:
-        """Under 1 for coarse formats, whose least-squares scales shrink the weights."""
-        return median(dot(self.x, self.honest) / self._energy_held)
-
-    @cached_property
-    def noise(self) -> Array:
-        """Each region's relative error, less what its groups' gains explain; at least the honest error."""
-        left = self.error_energy - (self.group_gains - 1) ** 2 * self.energy
-        return np.sqrt(median(np.maximum(left, self.honest_energy) / self._energy_held))
-
-    @cached_property
-    def honest_noise(self) -> Array:
-        return np.sqrt(median(self.honest_energy / self._energy_held))
+    def regions(self) -> Regions:
+        energy, held, error, expected, gain, honest_gain = self.groups
+        ratios = np.where(energy + error > 0, error / expected, np.nan)
+        noise = np.maximum(error - (gain - 1) ** 2 * energy, expected)
+        measures = np.concatenate([gain, honest_gain, ratios, error / held, noise / held, expected / held])
+        medians = median(measures).reshape(6, -1)
+        return Regions(*medians[:2], *np.sqrt(medians[2:]))
 
     def has_wrong_gain(self, slack: float, after_gptq: bool, given_up: float = 0.0) -> Array:
         """By region. Honest gains stray by about `slack` times the noise, besides chance.
@@ -173,41 +194,48 @@ class Sample:
         `given_up` allows a gain to be that much lower still.
         GPTQ adds much error, but none that follows the weights, so the gain tells it from a fault.
         """
-        groups = np.maximum((self._energy_held > 0).sum(axis=1), 1)
-        chance = self.noise * _MEDIAN_SIGMAS / np.sqrt(groups * self.x.shape[2])
-        usual = slack * (np.minimum(self.honest_noise, _COARSE) + self.noise - self.honest_noise)
+        gain, honest_gain, error_ratio, _, noise, honest_noise = self.regions
+        groups = np.maximum((self.groups.held_energy > 0).sum(axis=1), 1)
+        chance = noise * _MEDIAN_SIGMAS / np.sqrt(groups * self.x.shape[2])
+        usual = slack * (np.minimum(honest_noise, _COARSE) + noise - honest_noise)
         # Importance can fit a scale to one weight, and so halve the gain of a group.
         margin = np.minimum(usual, _MAX_SLACK) + chance + 0.6 / groups + self._source_share
         # Plain rounding to two or three levels loses much of the gain, and GPTQ can win it back.
         has_few_levels = len(self.spec.values) <= 4 and typical_error(self.spec.name) > 0.5
-        highest = np.maximum(self.honest_gain, 1) if after_gptq and has_few_levels else self.honest_gain
+        highest = np.maximum(honest_gain, 1) if after_gptq and has_few_levels else honest_gain
         # In coarse formats GPTQ pushes many weights past the outermost codes, which clips them.
-        clipped = np.minimum(self.noise**2, 2 * self.honest_noise**2) * (self.error_ratio > 1.08)
-        lowest = self.honest_gain - margin - given_up
+        clipped = np.minimum(noise**2, 2 * honest_noise**2) * (error_ratio > 1.08)
+        lowest = honest_gain - margin - given_up
         lowest = np.maximum(lowest - clipped * after_gptq, np.minimum(lowest, UNRELATED))
-        wrong: Array = (self.gain > highest + margin) | (self.gain < lowest)
+        wrong: Array = (gain > highest + margin) | (gain < lowest)
         return wrong
 
     @cached_property
     def honest_steps(self) -> Array:
         """The distance between neighbouring codes in each group, judging by the honest error."""
-        steps: Array = np.sqrt(12 * self.honest_energy / self.x.shape[2])
+        steps: Array = np.sqrt(12 / self.x.shape[2] * self.groups.honest_error)
         return steps
 
     @cached_property
     def disorder(self) -> Array:
         """How far a weight decodes below a smaller one of its group, in steps. Nearest codes give 0."""
-        ordered = np.take_along_axis(self.y, np.argsort(self.x + 1e-9 * self.y), axis=2)
-        gaps: Array = (np.maximum.accumulate(ordered, axis=2) - ordered).max(axis=2) / self.honest_steps
-        return gaps
+        gaps = np.empty(self.x.shape[:2], np.float32)
+        x, y, found = (ffi.from_buffer("float[]", array) for array in (self.x, self.y, gaps))
+        lib.pq_group_disorder(x, y, gaps.size, self.x.shape[2], found)
+        steps: Array = gaps / self.honest_steps
+        return steps
 
     @cached_property
     def share_as_honest(self) -> float:
-        """The share of groups that decode exactly as the honest ones. Exact and lost groups show nothing."""
-        telling = (self._energy_held > 0) & (self.error_energy > 0)
-        return float(((self.y == self.honest).all(axis=2) & telling).sum() / max(telling.sum(), 1))
+        """The share of groups with just the honest gain. Exact and lost groups show nothing."""
+        groups = self.groups
+        telling = (groups.held_energy > 0) & (groups.error > 0)
+        return np.count_nonzero((groups.gain == groups.honest_gain) & telling) / max(
+            np.count_nonzero(telling), 1
+        )
 
 
+@cache
 def underflow(spec: Format) -> float:
     """What a subnormal float16 scale costs a weight: it is up to 2**-25 off, and the codes multiply that."""
     return max(map(abs, spec.values)) * (32 if spec.has_sub_scales else 1) * 2.0**-25

@@ -57,15 +57,16 @@ class Overview:
         shape = quantization.source.shape
         self._starts, width = _spread(shape, quantization.block, *_SMALL_SAMPLE)
         self.sample = sample = quantization.sample(self._starts, width, 1)
-        self.rounding = _rounding(sample)
-        self.marks = [] if sample.share_as_honest == 1 else list(self._find_marks())
+        self.rounding, self.marks = Rounding.PLAIN, list[Mark]()
+        self.error_ratio = 1.0
+        if not sample.is_honest:
+            self.rounding, self.error_ratio = _rounding(sample), float(sample.regions.error_ratio[0])
+            self.marks = list(self._find_marks())
 
     @property
     def is_all_faulty(self) -> bool:
         """Then there is no honest part to hold the rest against."""
-        return bool(self.marks) and (
-            self.sample.error_ratio[0] > _USUAL or self.marks[0].kind == "wrong gain"
-        )
+        return bool(self.marks) and (self.error_ratio > _USUAL or self.marks[0].kind == "wrong gain")
 
     def _find_marks(self) -> Iterator[Mark]:
         sample = self.sample
@@ -73,8 +74,8 @@ class Overview:
             yield Mark("wrong gain", describe_gain(sample))
         if sample.spec.has_grid:
             yield from _stuck_bits(sample)
-        ratios = sample.error_energy / sample.honest_energy
-        ratio = float(sample.error_ratio[0])
+        ratios = sample.groups.error / sample.groups.honest_error
+        ratio = self.error_ratio
         if not max(ratio, math.sqrt(ratios.mean()) * (self.rounding is Rounding.OTHER)) > _USUAL:
             return
         rows = self._large_sample(int(ratios.reshape(len(self._starts), -1).mean(axis=1).argmax()))
@@ -84,13 +85,13 @@ class Overview:
         yield from self._excess_error(rows)
 
     def _excess_error(self, rows: Sample) -> Iterator[Mark]:
-        sample, ratio = self.sample, float(self.sample.error_ratio[0])
+        sample, ratio = self.sample, self.error_ratio
         if self.rounding is not Rounding.OTHER:
             # Coarse formats leave importance less room, since their error is mostly that of rounding.
             limit = 1 + (_WITH_IMPORTANCE - 1) * min(1, 0.15 / typical_error(sample.spec.name))
         else:
             # A few columns or rows can take most of GPTQ's error.
-            ratios = rows.error_energy / rows.honest_energy
+            ratios = rows.groups.error / rows.groups.honest_error
             ratio = math.sqrt(min(median(ratios.mean(axis=axis)[None])[0] for axis in (0, 1)))
             limit = _UNCORRELATED_GRID if sample.spec.has_grid else _UNCORRELATED
             if _share_equal(sample, "scales") > 0.9:  # so no importance was used
@@ -100,7 +101,7 @@ class Overview:
             return
         if self.rounding is Rounding.OTHER:
             across_groups, within_groups = _correlations(rows)
-            if not sample.squared_error[0] <= 1:  # worse than zeros, however it is correlated
+            if not sample.regions.relative_error[0] <= 1:  # worse than zeros, however it is correlated
                 across_groups = within_groups = 0
             if across_groups > 1:
                 self.is_correlated = True
@@ -128,7 +129,7 @@ def overview(quantization: Quantization) -> Overview:
     if not usual.marks:
         return usual
     # A search with importance leaves little more error than the default, and never just the same codes.
-    may_be_searched = usual.sample.error_ratio[0] < _USUAL and _share_equal(usual.sample, "codes") < 0.99
+    may_be_searched = usual.error_ratio < _USUAL and _share_equal(usual.sample, "codes") < 0.99
     others = [quantization._replace(method=method) for method in methods(quantization.spec.name)[1:]]
     if quantization.spec.has_grid:  # ggml searches a grid differently when it is given any importance
         others.append(quantization._replace(weighted=True))
@@ -164,15 +165,15 @@ def _spread(shape: tuple[int, ...], block: int, count: int, width: int) -> tuple
 
 
 def describe_gain(sample: Sample, region: int | np.integer[Any] = 0) -> str:
-    gain = sample.gain[region] / sample.honest_gain[region]
-    if abs(gain) < UNRELATED and sample.noise[region] > 0.5:
+    gain = sample.regions.gain[region] / sample.regions.honest_gain[region]
+    if abs(gain) < UNRELATED and sample.regions.noise[region] > 0.5:
         return "the weights are unrelated to their source, as when they are out of order"
     return f"the weights are about {gain:.3g} times their source"
 
 
 def _is_rescaled(sample: Sample) -> bool:
     """Where the codes are the honest ones, the scales can differ only as a least-squares fit makes them."""
-    gap = abs(sample.gain[0] / sample.honest_gain[0] - 1)
+    gap = abs(sample.regions.gain[0] / sample.regions.honest_gain[0] - 1)
     is_far = gap > min(2 * typical_error(sample.spec.name) ** 2, 0.05) + 0.005
     return bool(is_far) and _share_equal(sample, "codes") > 0.99
 
@@ -195,11 +196,16 @@ def _dead_codes(sample: Sample) -> Iterator[Mark]:
         yield Mark("dead codes", f"{listed} should hold {share:.0%} of the weights, and hold none")
 
 
+def _errors(rows: Sample) -> Array:
+    errors: Array = rows.y.astype(np.float64) - rows.x
+    return errors
+
+
 def _shifts(rows: Sample) -> Iterator[Mark]:
     """Where scales have either sign, codes that are all too low move half of the groups up."""
-    shifts = rows.errors.mean(axis=2) / rows.honest_steps
-    honest = rows.honest_errors.mean(axis=2) / rows.honest_steps
-    limit = _MAX_SHIFT * max(1, math.sqrt(12) * np.median(rows.errors.std(axis=2) / rows.honest_steps))
+    shifts = _errors(rows).mean(axis=2) / rows.honest_steps
+    honest = (rows.honest - rows.x).mean(axis=2) / rows.honest_steps
+    limit = _MAX_SHIFT * max(1, math.sqrt(12) * np.median(_errors(rows).std(axis=2) / rows.honest_steps))
     signs = (
         np.sign(split(q).scales[:, :: rows.x.shape[2] // rows.spec.group_size])
         for q in (rows.q, rows.honest_q)
@@ -216,16 +222,16 @@ def _shifts(rows: Sample) -> Iterator[Mark]:
 
 def _fit(rows: Sample) -> tuple[Array, Array, Array]:
     """The errors in steps, in parts: what each group's offset explains, what its gain does, the rest."""
-    errors = rows.errors / rows.honest_steps[..., None]
+    errors = _errors(rows) / rows.honest_steps[..., None]
     offsets = errors.mean(axis=2, keepdims=True)
-    x = rows.x - rows.x.mean(axis=2, keepdims=True)
+    x = rows.x - rows.x.mean(axis=2, keepdims=True, dtype=np.float64)
     gains = x * (dot(errors, x) / np.maximum(dot(x, x), 1e-300))[..., None]
     return np.broadcast_to(offsets, errors.shape), gains, errors - offsets - gains
 
 
 def _scatter(rows: Sample) -> Iterator[Mark]:
     """Noise would put one part in `group` of the error into each group's offset, and one into its gain."""
-    offsets, gains, rest = (dot(part, part)[rows.energy > 0] for part in _fit(rows))
+    offsets, gains, rest = (dot(part, part)[rows.groups.energy > 0] for part in _fit(rows))
     by_chance = 0.455 * np.maximum(rest / (rows.x.shape[2] - 2), 1 / 12)  # the median of a squared normal
     for what, part in (("scales", gains), ("offsets", offsets)):
         if part.size >= 32 and np.median(part / by_chance) > _MAX_SCATTER**2:
@@ -238,7 +244,7 @@ def _correlations(rows: Sample) -> tuple[float, float]:
     The product of two rows' errors is a sum of terms. If those are independent, its mean square is the sum
     of theirs. Shared directions raise it.
     """
-    errors = rows.errors / rows.honest_steps[..., None]
+    errors = _errors(rows) / rows.honest_steps[..., None]
     errors /= np.maximum(np.sqrt(dot(errors, errors).sum(axis=1)), 1e-300)[:, None, None]
     first, second = np.triu_indices(len(errors), 1)
     terms = (errors.transpose(1, 0, 2) @ errors.transpose(1, 2, 0))[:, first, second]  # by group and pair

@@ -200,7 +200,7 @@ def _judge_quantization(
     report: PairReport,
 ) -> tuple[Totals, list[Mark]]:
     whole = overview(quantization._replace(is_calibrated=criteria.is_calibrated))
-    report.error_ratio, report.correlated_error = float(whole.sample.error_ratio[0]), whole.is_correlated
+    report.error_ratio, report.correlated_error = whole.error_ratio, whole.is_correlated
     suspects = None if whole.is_all_faulty else Suspects(whole, source_is_first=quantization.source is a)
     totals = _judge_rows(a, b, tolerance, criteria, report, suspects)
     return totals, whole.marks + (suspects.marks() if suspects else [])

@@ -23,6 +23,8 @@ _ROW_SLACK, _COLUMN_SLACK = 0.4, 1.0
 _GIVEN_UP, _GIVEN_UP_IN_GRIDS = 0.25, 0.4
 # A block is lost if a group has this many times the squared error that is usual in its row and its column.
 _LOST, _LOST_IF_CALIBRATED, _LOST_IN_GRIDS = 30, 100, 300
+# A group is suspect if it scores this many times the honest squared error, which is twice a typical score.
+_SUSPECT = {Rounding.PLAIN: 4, Rounding.NEAREST: 8, Rounding.OTHER: math.inf}
 _LOST_SCORE = 0.3  # a typical group scores 0.5 if it is zeroed
 
 
@@ -40,6 +42,10 @@ class Suspects:
         self._lost = _LOST_IN_GRIDS if spec.has_grid else _LOST
         if self._whole.is_calibrated:
             self._lost = max(self._lost, _LOST_IF_CALIBRATED)
+        regions = overview.sample.regions
+        self._gain = (regions.honest_gain if overview.rounding is Rounding.PLAIN else regions.gain)[0]
+        self._noise, honest_noise = regions.noise[0], float(np.fmax(regions.honest_noise[0], 0))
+        self._least_score = min(_SUSPECT[overview.rounding] * max(honest_noise, 1e-3) ** 2, _LOST_SCORE)
         self._column_sums: Array | float = 0.0
         self._found: dict[str, tuple[int, str]] = {}  # how many of each kind, and a word on the first
 
@@ -71,10 +77,10 @@ class Suspects:
     def _gain_scores(self, sums: Array, size: int) -> Array:
         """How far each gain is from the tensor's, over the least that could be a fault."""
         energy, decoded_energy, error = sums
-        sample = self._overview.sample
-        usual = sample.honest_gain if self._overview.rounding is Rounding.PLAIN else sample.gain
-        gaps = np.abs((energy + decoded_energy - error) / (2 * energy) - usual[0])
-        scores: Array = gaps / min(sample.noise[0] * (_ROW_SLACK + SIGMAS / math.sqrt(size)), 0.3)
+        gains = (energy + decoded_energy - error) / (2 * energy)
+        scores: Array = np.abs(gains - self._gain) / min(
+            self._noise * (_ROW_SLACK + SIGMAS / math.sqrt(size)), 0.3
+        )
         return scores
 
     def _faulty_rows(self, chunk: Quantization, start: int, row_sums: Array) -> Array:
@@ -83,6 +89,8 @@ class Suspects:
 
         def test(rows: Array) -> Array:
             sample = chunk.sample(rows * columns, columns, len(rows))
+            if sample.is_honest:
+                return np.zeros(len(rows), bool)
             wrong = sample.has_wrong_gain(_ROW_SLACK, self._after_gptq, self._given_up / 2)
             details.update({rows[at]: describe_gain(sample, at) for at in np.flatnonzero(wrong)})
             return wrong
@@ -125,13 +133,11 @@ class Suspects:
 
         def test(groups: Array) -> Array:
             details.update(self._test_groups(chunk, groups, sums[2]))
-            return np.isin(groups, list(details))
+            return np.array([group in details for group in groups.tolist()])
 
         scores = self._group_scores(sums, row_sums)
         scores[faulty_rows] = 0
-        usual = float(np.nan_to_num(self._overview.sample.honest_noise[0])) ** 2
-        least = _LOST_SCORE if self._after_gptq else min(4 * usual, _LOST_SCORE)
-        groups = _confirm(scores.ravel(), least, chunk.block, test)
+        groups = _confirm(scores.ravel(), self._least_score, chunk.block, test)
         if groups.size:
             *row, column = unravel(start + groups[0] * size, self._shape)
             where = ", ".join([*map(str, row), f"{column}:{column + size}"])
@@ -158,12 +164,18 @@ class Suspects:
         per_block, rounding = chunk.block // self.group, self._overview.rounding
         blocks = groups // per_block * chunk.block, chunk.block, len(groups)
         sample, own = chunk.sample(*blocks), (np.arange(len(groups)), groups % per_block)
-        errors, honest, energy = sample.error_energy[own], sample.honest_energy[own], sample.energy[own]
+        if sample.is_honest:
+            return {}
+        errors, honest, energy = (
+            sample.groups.error[own],
+            sample.groups.honest_error[own],
+            sample.groups.energy[own],
+        )
         if rounding is Rounding.PLAIN:
             wrong = errors > honest + np.minimum(honest, energy / 4)
         else:
             # Importance can give up some groups of a block, but not most of them.
-            wrong = (sample.error_energy > 0.95 * sample.energy).mean(axis=1) > 0.5
+            wrong = (sample.groups.error > 0.95 * sample.groups.energy).mean(axis=1) > 0.5
             wrong &= errors > _LOST * honest
             if wrong.any():
                 wrong[wrong] = errors[wrong] > self._lost * _usual_error(all_errors, groups[wrong], per_block)
