@@ -93,12 +93,13 @@ def _plan(
 
 def _runnable_weights(x: object, w: object, isa_id: int) -> Blocks:
     """`w` in a layout that this ISA reads."""
-    if isinstance(x, Blocks) and not isinstance(w, Blocks):
+    if isinstance(w, Blocks):
+        return w if w._lanes == PACK_LANES[isa_id] else in_ggml_layout(w)
+    if isinstance(x, Blocks):
         raise TypeError("the arguments are swapped: call linear(x, w), with the floats first, or use w @ x")
-    if isinstance(transposed := getattr(w, "T", None), Blocks) and not isinstance(w, Blocks):
+    if isinstance(transposed := getattr(w, "T", None), Blocks):
         raise TypeError(f"linear transposes w itself, so give w, of shape {transposed.shape}, and not w.T")
-    weights = check_weights(w, "w")
-    return weights if weights._lanes == PACK_LANES[isa_id] else in_ggml_layout(weights)
+    return check_weights(w, "w")
 
 
 def _bias_pointer(bias: Any, shape: tuple[int, ...], isa: str | None) -> tuple[Array | None, Any]:
