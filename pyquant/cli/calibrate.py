@@ -26,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="write the importance matrix here, with the activation scales",
     )
     add("--scales-only", action="store_true", help="write the activation scales, and no importance matrix")
+    add("--float32", action="store_true", help="never multiply in bfloat16, which is faster on some CPUs")
     add("--layers", action="store_true", help="print the statistics of every layer")
     add(
         "--deviations",
@@ -94,6 +95,7 @@ def run(args: argparse.Namespace) -> int:
             args.output, args.text, *(p for p in inputs if p == model_path or p.suffix != ".gguf")
         )
     import_transformers()
+    from ..torch.bfloat16 import multiply_in_bfloat16
     from ..torch.loading import load_model, load_tokenizer, open_gguf
     from ..torch.observing import calibrate
     from ..torch.text import check_text, cut_chunks
@@ -104,6 +106,7 @@ def run(args: argparse.Namespace) -> int:
         check_not_among(args.output, *(part.path for part in file.files))
     tokenizer, model = load_tokenizer(file or args.model), load_model(file or args.model)
     rows = cut_chunks(model, Path(args.text), tokenizer, args.context, args.chunks)
+    in_bfloat16 = 0 if args.float32 else multiply_in_bfloat16(model)
     if args.output is not None and not args.scales_only:
         calibrate(model, rows[0, :4], context=4).entries()  # refuses an architecture now, not after the work
     with progress("Watching") as advance:
@@ -112,9 +115,11 @@ def run(args: argparse.Namespace) -> int:
         seen.save(args.output, [Path(args.text).name], scales_only=args.scales_only)
 
     if args.json:
-        print_json(_report(seen, args.output))
+        print_json(_report(seen, args.output) | {"bfloat16_layers": in_bfloat16})
         return 0
     if args.layers:
         _print_layers(_report(seen, args.output)["layers"])
+    if in_bfloat16:
+        print(f"{in_bfloat16} layers multiplied in bfloat16, as their weights are; --float32 is more exact.")
     _print_summary(seen, args)
     return 0

@@ -54,8 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--activations",
         choices=("int8", "int8_per_32", "float32"),
-        default="int8",
-        help="for the quantized layers",
+        help="for the quantized layers; default: int8, as in llama.cpp",
     )
     add("--scales", metavar="FILE", help="quantize activations with static scales, from `pyquant calibrate`")
     add = parser.add_argument_group("quantizing MODEL in memory, as `pyquant quantize` would").add_argument
@@ -82,8 +81,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--type quantizes one MODEL, and several were given")
     if not args.type and (args.method or args.imatrix or args.embedding_type or args.pure):
         raise ValueError("--method, --imatrix, --embedding-type and --pure need a --type to quantize to")
-    if args.scales and args.activations != "int8":
-        raise ValueError("--scales quantizes activations to int8, so it cannot go with other --activations")
+    if args.scales and args.activations == "float32":
+        raise ValueError("--scales quantizes activations to int8, so it cannot go with --activations float32")
     if args.plot:
         if not args.type and not args.reference:
             raise ValueError("--plot draws KL divergence, which needs --reference or --type")
@@ -96,9 +95,10 @@ def _load(args: argparse.Namespace) -> tuple[list[Any], Any, Any, list[str]]:
     choices, notes = _choices(args)
     embedding = args.embedding_type and type_name(args.embedding_type)
     import_transformers()
-    from ..torch.contestants import Quantizer, as_given, check_same_tokens, set_activations
+    from ..torch.contestants import Quantizer, as_given, check_same_tokens
     from ..torch.loading import load_model, load_tokenizer
     from ..torch.observing import load_scales
+    from ..torch.swapping import set_activations
     from ..torch.text import check_text, cut_chunks
     from ..torch.weight import QuantizedWeight
 
@@ -121,12 +121,12 @@ def _load(args: argparse.Namespace) -> tuple[list[Any], Any, Any, list[str]]:
         table.append(
             plan._replace(model=load_model(plan.model)) if plan else quantizer.as_layers(source, *choice)
         )
-    if scales or args.activations != "int8":
+    if scales or args.activations:
         changed = [each.model for each in (table[1:] if choices else table)]
         if not any(isinstance(weight, QuantizedWeight) for model in changed for weight in model.parameters()):
             raise ValueError("--scales and --activations need a --type, or a quantized MODEL")
         for model in changed:
-            set_activations(model, args.activations, scales)
+            set_activations(model, args.activations or "int8", scales)
     if args.reference:
         table.insert(0, as_given(args.reference, "reference"))
     reference = table[0].model if args.reference or choices else None

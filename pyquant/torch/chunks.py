@@ -4,6 +4,8 @@ A narrow model gives each core a chunk of its own. Sharing one would leave cores
 operations, or torch's threads spinning on the cores that pyquant's products need.
 """
 
+import ctypes
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -27,15 +29,22 @@ Result = TypeVar("Result")
 _SIDE_BY_SIDE_BYTES = 1 << 32  # for all the chunks that are running
 _SERIAL_COLUMNS = 128  # norms, RoPE and the like take this share of the hidden size in a block's time
 _LARGEST_REUSED = 31 << 20  # bytes
+_TRIM_EVERY = 32 << 20  # bytes of hidden states, counted once in each block
 _WIDTHS_PER_TOKEN = 32  # the hidden states that a running chunk takes from the heap, roughly
+
+
+def _trim_heap() -> None:
+    """glibc leaves holes among torch's aligned blocks, which grow to ten times what a chunk holds at once."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 class WholeChunks(OneDnnLinear):
     """A context in which torch's slowest operations on a chunk take a faster way, and `stop` is heard."""
 
-    def __init__(self, stop: threading.Event | None = None) -> None:
+    def __init__(self, stop: threading.Event | None = None, trims: bool = False) -> None:
         super().__init__()
-        self._stop = stop or threading.Event()
+        self._stop, self._trims, self._untrimmed = stop or threading.Event(), trims, 0
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -44,6 +53,10 @@ class WholeChunks(OneDnnLinear):
             raise CancelledError
         if function is torch.nn.functional.scaled_dot_product_attention:
             function = attention
+            self._untrimmed += args[0].nbytes if args and self._trims else 0
+            if self._untrimmed >= _TRIM_EVERY:
+                _trim_heap()
+                self._untrimmed = 0
         return super().__torch_function__(function, types, args, kwargs)
 
 
@@ -60,15 +73,16 @@ def _evaluating(*models: nn.Module) -> Iterator[None]:
             module.training = True
 
 
+def is_described(model: Any) -> bool:
+    """Whether it is transformers' own code for one of the families that pyquant describes."""
+    is_stock = type(model).__module__.startswith("transformers.")
+    return is_stock and any(model.config.model_type == family.model_type for family in FAMILIES)
+
+
 def _keeps_no_state(model: Any) -> bool:
-    """Whether two threads can run it at once. Some architectures, and any hook, may keep state in modules."""
-    return (
-        type(model).__module__.startswith("transformers.")
-        and model.config.model_type in {family.model_type for family in FAMILIES}
-        and not any(
-            m._forward_hooks or m._forward_pre_hooks or hasattr(m, "_hf_hook") for m in model.modules()
-        )
-    )
+    """Whether two threads can run it at once. Other architectures, and hooks, may keep state in modules."""
+    hooks = (m._forward_hooks or m._forward_pre_hooks or hasattr(m, "_hf_hook") for m in model.modules())
+    return is_described(model) and not any(hooks)
 
 
 def _count_threads() -> int:
@@ -112,7 +126,7 @@ def map_chunks(
     torch.empty(_LARGEST_REUSED, dtype=torch.uint8)
 
     def run(row: Tensor) -> Result:
-        with torch.no_grad(), WholeChunks(stop):
+        with torch.no_grad(), WholeChunks(stop, trims=workers == 1):
             return work(row)
 
     def run_alone(row: Tensor) -> Result:

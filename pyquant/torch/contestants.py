@@ -17,7 +17,7 @@ from ..quantizing.recipes import ALIASES, RECIPES
 from .gguf_names import find_destinations
 from .loading import load_model, load_tokenizer, open_gguf
 from .matrices import find_matrices
-from .swapping import quantize_model
+from .swapping import quantize_model, set_activations
 from .weight import QuantizedWeight
 
 
@@ -72,20 +72,6 @@ def check_same_tokens(source: str, tokenizer: Any, rows: Tensor) -> None:
             )
 
 
-def set_activations(model: Any, activations: str, scales: Mapping[str, float] | None) -> None:
-    """How every quantized layer of the model treats its inputs."""
-    groups = find_matrices(model)
-    if unknown := set(scales or ()) - {owner.name for owners in groups for owner in owners}:
-        raise ValueError(f"the scales are for another model: this one has no layer {min(unknown)!r}")
-    for owners in groups:
-        weight = getattr(owners[0].module, owners[0].attribute)
-        if isinstance(weight, QuantizedWeight):
-            scale = min(
-                (scales[owner.name] for owner in owners if scales and owner.name in scales), default=None
-            )
-            weight.encoding = weight.encoding._replace(activations=activations, activation_scale=scale)
-
-
 class Quantizer:
     """Quantizes a source as `pyquant quantize` would, or as `quantize_model` where that could not be run."""
 
@@ -119,6 +105,7 @@ class Quantizer:
         quantize_model(
             twin, format, method=method, embedding_type=embedding, importance=self._importance(twin)
         )
+        set_activations(twin, "int8")  # as in a GGUF
         report = twin.quantization_report
         self.notes.append(
             f"{format}: only the layers were quantized, and no GGUF would be like this. {report}"

@@ -32,12 +32,16 @@ def _gate_in_place(module: Any, x: Tensor) -> Tensor:
     return result
 
 
+def _has_hooks(module: nn.Module) -> bool:
+    return any(each._forward_hooks for each in module.modules())
+
+
 @contextmanager
 def gating_in_place(*models: nn.Module) -> Iterator[None]:
     """For passes without gradients. A layer whose outputs a hook may keep is left as it is."""
     with ExitStack() as undo:
         for module in (module for model in models for module in model.modules()):
             is_known = type(module).__name__ in _GATED and type(module).__module__.startswith("transformers.")
-            if is_known and "forward" not in vars(module) and not any(m._forward_hooks for m in module.modules()):
+            if is_known and not ("forward" in vars(module) or _has_hooks(module)):
                 undo.enter_context(replacing_forward(module, partial(_gate_in_place, module)))
         yield

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..core.tensor import QTensor, Quantized
 from .state import add_state_hooks
-from .weight import QuantizedWeight, as_parameter, make_weight
+from .weight import DEFAULT_ACTIVATIONS, QuantizedWeight, as_parameter, make_weight
 
 
 def _set_matrix(layer: nn.Module, weight: QuantizedWeight) -> None:
@@ -25,7 +25,7 @@ class QuantizedLinear(nn.Linear):
         weight: Quantized,
         bias: Tensor | None = None,
         *,
-        activations: str = "int8",
+        activations: str = DEFAULT_ACTIVATIONS,
         activation_scale: float | None = None,
     ) -> None:
         nn.Module.__init__(self)
@@ -53,6 +53,8 @@ class QuantizedLinear(nn.Linear):
         if "weight" in state:  # the first release kept these as plain attributes
             w, options = vars(self).pop("weight"), ("activations", "activation_scale")
             chosen = {name: vars(self).pop(name) for name in options}
+            if chosen["activations"] == "int8":  # which then meant a scale for each 32
+                chosen["activations"] = DEFAULT_ACTIVATIONS
             _set_matrix(self, make_weight(w, packed=not isinstance(w, QTensor), **chosen))
 
 

@@ -175,7 +175,7 @@ def _watching(model: nn.Module) -> Iterator[_Watcher]:
                 forward = partial(run_experts, module, observe=partial(watcher.experts, path, module))
                 undo.enter_context(replacing_forward(module, forward))
         if (head := ends_of(model)[1]) is not None:  # its input has been seen, and nothing needs the logits
-            undo.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :1, :]))
+            undo.enter_context(head.register_forward_pre_hook(lambda _, inputs: inputs[0][..., :0, :]))
         yield watcher
 
 

@@ -17,6 +17,7 @@ from ..models.links import Link, to_parameter
 from ..models.tokenizers import special_ids
 from .layers import QuantizedLinear
 from .saving import build_model
+from .swapping import set_activations
 from .tokenizing import gguf_tokenizer
 
 
@@ -53,7 +54,9 @@ class Source:
         if parameter == "lm_head.weight" and parameter not in self.parameters:
             parameter = self.links["token_embd.weight"].parameter
         parts = [(link, self.file.stored[link.tensor].float32()) for link in self.parameters[parameter]]
-        return torch.from_numpy(to_parameter(parts)).to(dtype)
+        link, values = parts[0]
+        is_as_stored = link == Link(link.tensor, parameter, link.shape) and values.flags.writeable
+        return torch.from_numpy(values.reshape(link.shape) if is_as_stored else to_parameter(parts)).to(dtype)
 
     def fill(self, module: nn.Module, prefix: str, dtype: torch.dtype = torch.float32) -> None:
         """Gives weights to the part of a skeleton whose names begin with `prefix`, such as "model.norm."."""
@@ -78,6 +81,7 @@ class Source:
             if (columns := self.parameters[name][0].columns) is not None:
                 layer = model.get_submodule(name.removesuffix(".weight"))
                 layer.__class__, layer.columns = ReorderedLinear, torch.from_numpy(columns)
+        set_activations(model, "int8")  # as ggml quantizes them
         model.is_from_gguf = True
         return with_exact_attention(model)
 

@@ -16,9 +16,9 @@ from ..core.packing import unpack
 from ..core.registry import find_format
 from ..core.tensor import QTensor, Quantized
 from .operators import decoded_shape
-from .weight import QuantizedWeight, remake_weight
+from .weight import DEFAULT_ACTIVATIONS, QuantizedWeight, remake_weight
 
-_FLAGS = {"float32": "float_activations", "int8_per_32": "per_32_activations"}  # "int8" has none
+_FLAGS = {"float32": "float_activations", "int8": "ggml_activations"}  # the default has none
 FIELDS = ("format", "activation_scale", *_FLAGS.values(), "multiplier")
 _UNPACKED: WeakKeyDictionary[Quantized, ref[Tensor]] = WeakKeyDictionary()
 
@@ -41,7 +41,7 @@ def stored_options(state: Mapping[str, Tensor], key: str) -> dict[str, Any]:
     scale = state.get(field_key(key, "activation_scale"))
     return {
         "activations": next(
-            (kind for kind, flag in _FLAGS.items() if state.get(field_key(key, flag))), "int8"
+            (kind for kind, flag in _FLAGS.items() if state.get(field_key(key, flag))), DEFAULT_ACTIVATIONS
         ),
         "activation_scale": None if scale is None else float(scale),
         "multiplier": float(state.get(field_key(key, "multiplier"), 1)),

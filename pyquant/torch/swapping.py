@@ -20,7 +20,7 @@ from .layers import QuantizedEmbedding, QuantizedLinear
 from .matrices import Linear, Owner, ends_of, find_matrices, why_float
 from .report import make_report
 from .state import add_state_hooks
-from .weight import QuantizedWeight, as_parameter, make_weight
+from .weight import DEFAULT_ACTIVATIONS, QuantizedWeight, as_parameter, make_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -107,7 +107,7 @@ def install(
     model: nn.Module,
     weights: Mapping[str, QTensor],
     *,
-    activations: str = "int8",
+    activations: str = DEFAULT_ACTIVATIONS,
     activation_scales: Mapping[str, float] | None = None,
 ) -> None:
     """Puts `weights`, which have one row per output, in place of the parameters that they are named after.
@@ -126,6 +126,17 @@ def install(
             scale = _scale_of(sharing, activation_scales)
             _put(sharing, _prepare(sharing, w, activations=activations, activation_scale=scale))
     adapt(model)
+
+
+def set_activations(model: nn.Module, activations: str, scales: Mapping[str, float] | None = None) -> None:
+    """How every quantized layer of the model treats its inputs."""
+    groups = find_matrices(model)
+    _check_names([owner for owners in groups for owner in owners], (), scales or {})
+    for owners in groups:
+        weight = getattr(owners[0].module, owners[0].attribute)
+        if isinstance(weight, QuantizedWeight):
+            scale = _scale_of(owners, scales)
+            weight.encoding = weight.encoding._replace(activations=activations, activation_scale=scale)
 
 
 def _is_inside(owner: Owner, name: str) -> bool:
@@ -154,7 +165,7 @@ def quantize_model(
     embedding_type: FormatLike | None = "q8_0",
     skip: Collection[str] = (),
     importance: Mapping[str, Any] | None = None,
-    activations: str = "int8",
+    activations: str = DEFAULT_ACTIVATIONS,
     activation_scales: Mapping[str, float] | None = None,
 ) -> Model:
     """Quantizes the model's linear layers, experts and embeddings, in place, and returns it.

@@ -31,6 +31,15 @@ _DESCRIBING = ("__get__", "__len__", "size", "dim", "numel", "t", "transpose")  
 _IN_PLACE = re.compile(r"[a-z_]*[a-z]_|__setitem__|__i(add|sub|mul|truediv|div|pow)__")
 
 
+# ggml's one scale for 256 activations is faster, but outliers make it far less accurate in some models.
+DEFAULT_ACTIVATIONS = "int8_per_32"
+
+
+def _for_linear(activations: str, scale: float | None) -> str:
+    """A static scale replaces those of either kind of int8."""
+    return "int8" if scale is not None and activations == DEFAULT_ACTIVATIONS else activations
+
+
 class Encoding(NamedTuple):
     """All that describes a weight, but for its bytes."""
 
@@ -89,6 +98,7 @@ class QuantizedWeight(Tensor):
     def linear(self, x: Tensor, bias: Tensor | None = None, experts: Tensor | None = None) -> Tensor:
         """`pyquant.linear(x, w, bias, experts=experts)`, however the weight is transposed."""
         format, layout, _, _, activations, scale, multiplier = self.encoding
+        activations = _for_linear(activations, scale)
         if multiplier != 1:
             scaled = self._with(multiplier=1.0).linear(x, None, experts) * multiplier
             return scaled if bias is None else scaled + (bias if experts is None else bias[experts])
@@ -180,14 +190,15 @@ def make_weight(
     *,
     packed: bool = True,
     is_transposed: bool = False,
-    activations: str = "int8",
+    activations: str = DEFAULT_ACTIVATIONS,
     activation_scale: float | None = None,
 ) -> QuantizedWeight:
     """`w` has one row per output. Packed weights multiply faster, but their rows cannot be looked up."""
     if check_weights(w, "weight").ndim not in (2, 3):
         raise ValueError(f"weight must be a matrix, or one for each expert, not shape {w.shape}")
     nothing = QTensor(b"", w.format, (0, w.shape[-1]))  # a product with it refuses wrong options now
-    linear(np.empty((0, w.shape[-1])), nothing, activations=activations, activation_scale=activation_scale)
+    kind = _for_linear(activations, activation_scale)
+    linear(np.empty((0, w.shape[-1])), nothing, activations=kind, activation_scale=activation_scale)
     data = (pack(unpack(w)) if packed else unpack(w))._bytes
     scale = None if activation_scale is None else float(activation_scale)
     layout = packed_layout() if packed else GGML_LAYOUT

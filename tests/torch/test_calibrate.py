@@ -8,6 +8,7 @@ import torch
 
 import pyquant
 from pyquant.torch import (
+    bfloat16,
     calibrate,
     load_scales,
     quantize_model,
@@ -56,6 +57,16 @@ def test_the_command_says_what_it_wrote(cli, tmp_path):
     assert "q_proj" not in printed
     printed = cli(*words, "--layers")[1]
     assert "Wrote nothing" in printed and "model.layers.1.self_attn.q_proj" in printed
+
+
+def test_bfloat16_weights_multiply_as_they_are(make_model, tokens, monkeypatch):
+    monkeypatch.setattr(bfloat16, "working_dtype", lambda: torch.bfloat16)
+    model = make_model(hidden_size=512, initializer_range=0.02, attention_bias=True)
+    assert bfloat16.multiply_in_bfloat16(model) == 0
+    exact = calibrate(model.bfloat16().float(), tokens, chunks=2).importance
+    assert bfloat16.multiply_in_bfloat16(model) == 12  # the two down projections are narrow
+    for name, values in calibrate(model, tokens, chunks=2).importance.items():
+        assert np.linalg.norm(values - exact[name]) < 0.005 * np.linalg.norm(exact[name])
 
 
 def test_an_importance_matrix_is_whole_or_refused(cli, make_model, tokens, tokenizer, tmp_path):

@@ -21,6 +21,8 @@ from pyquant.torch import text as text_module
 from pyquant.torch.swapping import torch_threads
 from pyquant.torch.text import cut_chunks
 
+from ..models import tiny
+
 
 def test_it_matches_torchs_own_losses(make_model, tokens):
     reference, model = make_model(), quantize_model(make_model(), "q4_0")
@@ -175,14 +177,20 @@ def test_float_activations_give_the_decoded_models_perplexity(cli, tmp_path, tok
     assert exact["perplexity"] == pytest.approx(decoded.perplexity, 1e-5) != rounded["perplexity"]
 
 
-def test_finer_activation_scales_reach_the_layers_and_are_saved(make_model, tokens, tmp_path):
-    coarse, fine = (
-        quantize_model(make_model(hidden_size=256), "q4_k", activations=kind)
-        for kind in ("int8", "int8_per_32")
+def test_a_gguf_quantizes_activations_as_ggml_does_and_saving_keeps_that(tmp_path):
+    pyquant.quantize_file(
+        tiny.write_checkpoint(tmp_path / "float", "llama3"), tmp_path / "q.gguf", "q4_k", pure=True
     )
-    fine.save_pretrained(tmp_path)
-    results = [perplexity(model, tokens, chunks=1) for model in (coarse, fine, load_model(tmp_path))]
-    assert results[0] != results[1] == results[2]
+    gguf = load_model(tmp_path / "q.gguf")
+    gguf.save_pretrained(tmp_path / "saved")
+    coarse, fine = (
+        quantize_model(load_model(tmp_path / "float"), "q4_k", embedding_type="q4_k", **options)
+        for options in ({"activations": "int8"}, {})
+    )
+    x, models = torch.randn(3, 256), (gguf, load_model(tmp_path / "saved"), coarse, fine)
+    with torch.no_grad():
+        results = [model.model.layers[0].mlp.up_proj(x) for model in models]
+    assert [torch.equal(results[0], each) for each in results] == [True, True, True, False]
 
 
 def test_a_nan_fails(cli, tmp_path):
