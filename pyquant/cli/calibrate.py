@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
         )
     import_transformers()
     from ..torch.bfloat16 import multiply_in_bfloat16
-    from ..torch.loading import load_model, load_tokenizer, open_gguf
+    from ..torch.loading import load_language_model, load_tokenizer, open_gguf
     from ..torch.observing import calibrate
     from ..torch.text import check_text, cut_chunks
 
@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
     file = open_gguf(args.model)
     if file is not None and args.output is not None:
         check_not_among(args.output, *(part.path for part in file.files))
-    tokenizer, model = load_tokenizer(file or args.model), load_model(file or args.model)
+    tokenizer, model = load_tokenizer(file or args.model), load_language_model(file or args.model)
     rows = cut_chunks(model, Path(args.text), tokenizer, args.context, args.chunks)
     in_bfloat16 = 0 if args.float32 else multiply_in_bfloat16(model)
     if args.output is not None and not args.scales_only:

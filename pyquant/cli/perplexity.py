@@ -167,7 +167,12 @@ def _plot(path: str, rows: list[dict[str, Any]]) -> None:
                 (row["nbytes"] / 1e6, row["kl"]),
                 1 if index % 2 == 0 else -1,
             )  # keeps neighbours apart
-            style = {"textcoords": "offset points", "fontsize": 8, "ha": "center", "va": "center"}
+            style: dict[str, Any] = {
+                "textcoords": "offset points",
+                "fontsize": 8,
+                "ha": "center",
+                "va": "center",
+            }
             axes.plot(*place, "o", color="C0")
             axes.annotate(printable(_label(row, rows)), place, (0, 10 * side), **style)
         if points and all(row["kl"] > 0 for row in points):

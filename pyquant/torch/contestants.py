@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 
 from .. import models
 from ..files import Model, imatrix
@@ -15,7 +16,7 @@ from ..models.tokenizers.vocabulary import KEY, SPACE
 from ..quantizing import quantized
 from ..quantizing.recipes import ALIASES, RECIPES
 from .gguf_names import find_destinations
-from .loading import load_model, load_tokenizer, open_gguf
+from .loading import load_language_model, load_model, load_tokenizer, open_gguf
 from .matrices import find_matrices
 from .swapping import quantize_model, set_activations
 from .weight import QuantizedWeight
@@ -40,7 +41,7 @@ def as_given(source: str, label: str = "as given") -> Contestant:
     if (file := open_gguf(source)) is not None:
         nbytes = sum(part.size for part in file.files)
         return Contestant(source, label, None, load_model(file), nbytes, _bits_per_weight(file))
-    model = load_model(source)
+    model = load_language_model(source)
     width, parameters = (_stored_dtype(source) or model.dtype).itemsize, list(model.parameters())
     nbytes = sum(
         each.nbytes if isinstance(each, QuantizedWeight) else each.numel() * width for each in parameters
@@ -49,8 +50,6 @@ def as_given(source: str, label: str = "as given") -> Contestant:
 
 
 def _stored_dtype(source: str) -> Any:
-    from transformers import AutoConfig
-
     return AutoConfig.from_pretrained(source, trust_remote_code=False).dtype
 
 

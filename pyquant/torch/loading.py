@@ -4,12 +4,14 @@ import errno
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
+from .. import models
 from ..files import Model, load
 from ..files.disk import PathLike
 from .saving import load_checkpoint
@@ -55,6 +57,17 @@ def load_model(source: PathLike | Model, dtype: torch.dtype | None = None, *, de
         if isinstance(opened, Model):
             return describe(opened).model(dtype or torch.float32, decode)
         return with_exact_attention(load_checkpoint(opened, dtype))
+
+
+def load_language_model(source: PathLike | Model) -> Any:
+    """As `load_model`, but of a multimodal, FP8 or MXFP4 checkpoint it takes what a GGUF would hold."""
+    if not isinstance(source, Model) and open_gguf(source) is None:
+        with _loading(source):
+            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if config.get_text_config() is not config or hasattr(config, "quantization_config"):
+            with suppress(ValueError):  # transformers may still run what pyquant cannot convert
+                return load_model(models.load(source, tokenizer=False))
+    return load_model(source)
 
 
 def load_tokenizer(source: PathLike | Model) -> Any:

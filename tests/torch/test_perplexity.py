@@ -193,6 +193,13 @@ def test_a_gguf_quantizes_activations_as_ggml_does_and_saving_keeps_that(tmp_pat
     assert [torch.equal(results[0], each) for each in results] == [True, True, True, False]
 
 
+@pytest.mark.parametrize("case", ["qwen35", "qwen3-fp8"])
+def test_a_multimodal_or_fp8_checkpoint_scores_as_its_gguf(cli, tmp_path, case):
+    folder = tiny.write_checkpoint(tmp_path / case, case)
+    reference, converted = table(cli, folder, "--type", "f32", "--context", 32)["results"]
+    assert converted["perplexity"] == pytest.approx(reference["perplexity"], 1e-5)
+
+
 def test_a_nan_fails(cli, tmp_path):
     file = pyquant.load("llama.gguf")
     pyquant.save(
