@@ -1,7 +1,9 @@
 """The options of `pyquant quantize` that run the model."""
 
 import argparse
+import ctypes
 import os
+import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +16,7 @@ from .output import comma_list, print_json, progress
 from .quantize_report import as_dict, show
 
 _SECONDS_BETWEEN_LINES = 15
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,19 +49,26 @@ def is_wanted(args: argparse.Namespace) -> bool:
     return args.calibrate is not False and not args.dry_run
 
 
+def _tune_process() -> None:
+    """Settings for the whole process, which a library should leave alone."""
+    # Or torch's idle threads would spin on the cores that pyquant's products need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    # Or malloc would give each block's activations back to the system, and fault them in again for the next.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+
+
 @contextmanager
 def _progress() -> Iterator[Callable[[float, float], None]]:
     """A bar on a terminal. A log gets a line now and then."""
-    last: list[tuple[float, float]] = []
+    start = last = time.monotonic()
 
     def log(done: float, total: float) -> None:
-        now, share = time.monotonic(), done / total
-        if last and now - last[0][0] < _SECONDS_BETWEEN_LINES:
-            return
-        if last and share > last[0][1]:
-            left = timedelta(seconds=round((now - last[0][0]) * (1 - share) / (share - last[0][1])))
-            print(f"Quantizing: {share:.0%}, about {left} left", file=sys.stderr)
-        last[:] = [(now, share)]
+        nonlocal last
+        if done and (now := time.monotonic()) - last >= _SECONDS_BETWEEN_LINES:
+            last, left = now, timedelta(seconds=round((now - start) * (total - done) / done))
+            print(f"Quantizing: {done / total:.0%}, about {left} left", file=sys.stderr)
 
     with progress("Quantizing") as draw:
         yield draw if sys.stderr.isatty() else log
@@ -76,14 +86,13 @@ def run(
         )
     if not (args.size or args.bpw) and type is None:
         raise ValueError("give a --type, or a --size")
-    # Or torch's idle threads would spin on the cores that pyquant's products need.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    _tune_process()
     from ..torch.calibration import jobs
+    from ..torch.calibration.texts import Counts
 
     with _progress() as advance:
         if type is not None and target is not None:
-            counts = jobs.CHUNKS, jobs.SAMPLES
-            outcomes = [jobs.calibrate_mix(model, target, type, text, counts, advance, options)]
+            outcomes = [jobs.calibrate_mix(model, target, type, text, Counts(), advance, options)]
         else:
             how = {"text": text, "calibrate": args.calibrate is not False, "dry_run": args.dry_run}
             outcomes = jobs.quantize_to_size(

@@ -35,15 +35,19 @@ def _column_order(energy: Array, runs: tuple[int, ...]) -> Array:
     return np.lexsort(keys).astype(np.intc)
 
 
-def factorise(hessian: Array, runs: tuple[int, ...], damping: float = DAMPING) -> Factor:
-    """Each aligned run of columns, of each length in `runs`, stays together in the order."""
+def factorise(hessian: Array, runs: tuple[int, ...], damping: float = DAMPING, floor: float = 0) -> Factor:
+    """Each aligned run of columns, of each length in `runs`, stays together in the order.
+
+    Each diagonal entry is raised by `damping` times itself, and `floor` times their median.
+    """
     size, starts = len(hessian), range(0, len(hessian), _STRIP)
     largest = [np.abs(hessian[at : at + _STRIP]).max().astype(np.float64) for at in starts]
     if not np.isfinite(largest).all():
         raise ValueError("hessian holds a NaN or an infinity")
     scale = float(max(largest, default=0)) or 1
     # The least energy is for inputs that were never active, which get plain rounding.
-    energy = hessian.diagonal().astype(np.float64) / scale * (1 + damping) + 1e-12
+    energy = hessian.diagonal().astype(np.float64) / scale
+    energy += damping * energy + (floor and size and floor * np.median(energy)) + 1e-12
     order = _column_order(energy, runs)
 
     root = np.empty((size, size), np.float32)  # becomes sqrt(D) L in place, from the last row up

@@ -80,4 +80,7 @@ def quantize(x: Any, format: FormatLike, hessian: Any, *, importance: Any = None
     shape = (source.shape[-1],) * 2
     if h.shape != shape:
         raise ValueError(f"hessian must have shape {shape}, as x.T @ x has, not {h.shape}")
-    return round_rows(source, spec, factorise(h, runs_of(spec)), **options)
+    # With few levels and one scale, the errors fed back are as large as the weights, and would feed on
+    # themselves.
+    damping = (0.2, 0.3) if spec.bits <= 2 and spec.group_size >= 64 else ()
+    return round_rows(source, spec, factorise(h, runs_of(spec), *damping), **options)

@@ -29,9 +29,7 @@ from .network import Network
 from .rounding import Rounder
 from .sensitivity import measure
 from .shelf import Shelf
-from .texts import Chunks, Texts
-
-CHUNKS, SAMPLES = 32, 64
+from .texts import Chunks, Counts, Texts
 
 # The shelf keeps in memory what a block's weights and Hessians leave of this.
 _MEMORY, _BYTES_PER_WEIGHT = 1 << 30, 14
@@ -50,7 +48,7 @@ class _Job:
         self,
         model: Model,
         text: PathLike | None,
-        counts: tuple[int, int],
+        counts: Counts,
         progress: Progress | None,
         *,
         prices_types: bool,
@@ -59,7 +57,7 @@ class _Job:
     ) -> None:
         self._model, self._network = model, Network(describe(model))
         self._settings = {"prices_types": prices_types, "feedback": feedback}
-        self._texts = Texts(self._network, text, *counts, feedback)
+        self._texts = Texts(self._network, text, counts, **self._settings)
         self._folder = workspace.folder_for(model, self._texts.facts)
         written, measured, fitted, judged = self._texts.counts
         self._costs = (
@@ -94,7 +92,7 @@ class _Job:
         path = self._folder / f"measurement-{workspace.digest(self._settings)}.gguf"
         chunks, progress = self._chunks.measured, self._stretch(self._costs[1])
         if not path.exists():
-            with self._shelf() as shelf:
+            with self._shelf() as shelf, WholeChunks():
                 save_measurement(path, measure(self._network, chunks, shelf, progress, **self._settings))
         return load_measurement(path)
 
@@ -124,7 +122,8 @@ class _Job:
         ):  # a second run of the same job waits
             folder.mkdir(exist_ok=True)
             chunks, progress = self._chunks.fitted, self._stretch(self._costs[2])
-            encoded, resumed = fit(self._network, chunks, rounder, folder, shelf, progress)
+            with WholeChunks():
+                encoded, resumed = fit(self._network, chunks, rounder, folder, shelf, progress)
             report = quantize_file(self._model, target, type, encoded=encoded, **options)
             names = set(encoded)
             del encoded  # which closes its files
@@ -145,7 +144,9 @@ class _Job:
 
     def judge(self, report: Report) -> float | None:
         written, progress = load(str(report.target)).stored, self._stretch(self._costs[3])
-        result = judge(self._network, written, self._chunks.judged, progress)
+        chunks = self._chunks.judged
+        with WholeChunks():
+            result = judge(self._network, written, chunks, progress)
         kind = "of the text" if len(self._texts.held_out) else "that the model wrote, and"
         report.notes.append(
             f"KL divergence {result.kl:.4f}, measured on {result.tokens:,} tokens {kind} "
@@ -161,7 +162,7 @@ def _running(threads: int | None) -> Iterator[None]:
         if threads is not None
         else min(default_threads(), torch.get_num_threads())
     )
-    with torch_threads(count), thread_limit(count), torch.no_grad(), WholeChunks():
+    with torch_threads(count), thread_limit(count), torch.no_grad():
         yield
 
 
@@ -170,7 +171,7 @@ def calibrate_mix(
     target: PathLike,
     type: FormatLike,
     text: PathLike | None,
-    counts: tuple[int, int],
+    counts: Counts,
     progress: Progress | None,
     options: Mapping[str, Any],
 ) -> Outcome:
@@ -194,8 +195,8 @@ def quantize_calibrated(
     type: FormatLike,
     text: PathLike | None = None,
     *,
-    chunks: int = CHUNKS,
-    samples: int = SAMPLES,
+    chunks: int | None = None,
+    samples: int | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> Report:
@@ -204,7 +205,7 @@ def quantize_calibrated(
     The model runs on `chunks` chunks of the file `text`, if there is one, and on `samples` times 256 tokens
     that it writes.
     """
-    return calibrate_mix(source, target, type, text, (chunks, samples), progress, options).report
+    return calibrate_mix(source, target, type, text, Counts(chunks, samples), progress, options).report
 
 
 def quantize_to_size(
@@ -215,8 +216,8 @@ def quantize_to_size(
     bpw: float | str | Sequence[float | str] = (),
     text: PathLike | None = None,
     calibrate: bool = False,
-    chunks: int = CHUNKS,
-    samples: int = SAMPLES,
+    chunks: int | None = None,
+    samples: int | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
     **options: Any,
@@ -235,7 +236,7 @@ def quantize_to_size(
     with _running(options.get("threads")):
         files = 0 if dry_run else len(budgets)
         job = _Job(
-            model, text, (chunks, samples), progress, prices_types=True, feedback=calibrate, files=files
+            model, text, Counts(chunks, samples), progress, prices_types=True, feedback=calibrate, files=files
         )
         for budget, path in zip(budgets, targets, strict=True):
             chosen = menu.choose(budget, job.measurement, job.calibrated)

@@ -8,7 +8,7 @@ from ...core.matmul import linear
 from ...core.packing import pack
 
 _BLOCK = 32  # tokens that share a scale
-_STRIP = 192  # rows of a symmetric sum at a time; what lies above the diagonal is skipped
+_STRIP = 384  # rows of a symmetric sum at a time; what lies above the diagonal is skipped
 
 # The diagonal is raised by this share, or GPTQ would fit the calibration text alone. It was tuned at the
 # given number of tokens, and less text needs more.
@@ -17,7 +17,8 @@ _SHRINKAGE, _TUNED_TOKENS = 0.15, 16384
 
 def _transposed(x: Tensor, factors: Tensor) -> Tensor:
     """With zeros for more tokens, up to a whole block."""
-    return torch.nn.functional.pad(x * factors[:, None], (0, 0, 0, -len(x) % _BLOCK)).T.contiguous()
+    x = x * factors[:, None]
+    return (torch.nn.functional.pad(x, (0, 0, 0, -len(x) % _BLOCK)) if len(x) % _BLOCK else x).T.contiguous()
 
 
 class Moments:
@@ -59,7 +60,7 @@ def shrink(hessian: Tensor, tokens: int, energy: Tensor | None = None, least: fl
     """Raises the diagonal in place, by a share of `energy`, which by default is the diagonal itself."""
     diagonal = hessian.diagonal()
     share = max(least, _SHRINKAGE * (_TUNED_TOKENS / max(tokens, 1)) ** 0.5)
-    floor = 0.003 * diagonal + 1e-6 * (diagonal.median() or diagonal.max() or 1)
+    floor = 0.003 * diagonal + (0.02 * diagonal.median() or 1e-6 * diagonal.max() or 1)
     diagonal += share * (diagonal if energy is None else energy) + floor
     return hessian
 

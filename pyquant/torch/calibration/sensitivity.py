@@ -96,7 +96,6 @@ def measure(
     batches = chunks.split(max(1, min(_BATCH_TOKENS // chunks.shape[1], len(chunks) // 4)))
     parts = [int(index % 4 == 1) for index in range(len(batches))]  # a quarter is set aside
     steps, total = itertools.count(1), len(network.blocks) * (1 + _BACKWARD_COST)
-    settings = {"prices_types": prices_types, "feedback": feedback}
 
     states, calls = zip(*map(network.enter, batches), strict=True)
     inputs = []
@@ -107,7 +106,8 @@ def measure(
         progress(next(steps), total)
 
     ends = {
-        matrix: Statistics(matrix, with_hessians=feedback) for matrix in (network.embedding, network.head)
+        matrix: Statistics(matrix, prices_types=prices_types, with_hessians=feedback)
+        for matrix in (network.embedding, network.head)
     }
     random, measurement = torch.Generator().manual_seed(0), Measurement()
     gradients = [
@@ -120,6 +120,7 @@ def measure(
         statistics = {
             matrix: Statistics(
                 matrix,
+                prices_types=prices_types,
                 with_hessians=feedback and prices_types,
                 head_size=feedback * _head_size(network, matrix),
             )
@@ -135,7 +136,7 @@ def measure(
                     (gradients[at],) = torch.autograd.grad(calls[at][index](hidden), hidden, gradients[at])
         for matrix in block.matrices:
             if (each := statistics.pop(matrix)).has_run:
-                measurement[matrix.name] = each.conclude(chunks.numel(), **settings)
+                measurement[matrix.name] = each.conclude(chunks.numel(), feedback=feedback)
         for _ in range(_BACKWARD_COST):
             progress(next(steps), total)
 
@@ -145,5 +146,5 @@ def measure(
             (looked_up,) = torch.autograd.grad(network.enter(tokens)[0], table.weight, gradient)
         ends[network.embedding].add_lookups(tokens.flatten(), looked_up, part)
     for matrix, each in ends.items():
-        measurement[matrix.name] = each.conclude(chunks.numel(), is_end=True, **settings)
+        measurement[matrix.name] = each.conclude(chunks.numel(), is_end=True, feedback=feedback)
     return measurement

@@ -10,7 +10,7 @@ from .matrices import Matrix, by_expert
 from .moments import Moments, shrink
 
 _SAMPLED_ROWS, _SAMPLED_EMBEDDING_ROWS = 32, 256
-_COHERENCE_STRIDE = 8  # of the outputs; a few show the ratio as well as all
+_STRIDE = 11  # of tokens or outputs, where a few give a mean as well as all
 _PRIOR_TOKENS = 16  # typical ones, added to what an expert saw
 
 # Measured on real models: the share of a loss that is left once later layers have made up for it, and the
@@ -28,14 +28,17 @@ def _rounding_noise(x: Tensor, block: int) -> Tensor:
 class Statistics:
     """Sums over tokens. Hessians come in two parts, so that one can judge what is fitted to the other."""
 
-    def __init__(self, matrix: Matrix, *, with_hessians: bool, head_size: int = 0) -> None:
+    def __init__(
+        self, matrix: Matrix, *, prices_types: bool, with_hessians: bool, head_size: int = 0
+    ) -> None:
         experts, rows, columns = matrix.shape
-        self.matrix = matrix
+        self.matrix, self._prices_types = matrix, prices_types
         self._rows, self._columns = torch.zeros(experts, rows), torch.zeros(experts, columns)
         self._counts = torch.zeros(experts, 1)
         self._gradients = torch.zeros(2)  # mean squares: on first tokens, and on the rest
         self._coherence = torch.zeros(2)
-        self._activations = {block: 0.0 for block in losses.ACTIVATION_BLOCKS if not columns % block}
+        blocks = losses.ACTIVATION_BLOCKS if prices_types else ()
+        self._activations = {block: 0.0 for block in blocks if not columns % block}
         self._hessians = [Moments(columns), Moments(columns)] if with_hessians and experts == 1 else []
         self._heads = torch.zeros(2, rows // head_size, head_size, head_size) if head_size else None
 
@@ -55,17 +58,19 @@ class Statistics:
         for expert, tokens in by_expert(ids):
             self._rows[expert] += energy[tokens] @ squares[tokens]
             self._add_inputs(x[tokens], weights[tokens], part, expert)
-        prices = x_gradient.square().flatten()
+        sample = slice(min(_STRIDE, len(x)) - 1, None, _STRIDE)  # which does not favour first tokens
         for block in self._activations:
-            self._activations[block] += float(prices @ _rounding_noise(x, block).flatten()) / 2
+            prices, noise = x_gradient[sample].square(), _rounding_noise(x[sample], block)
+            self._activations[block] += float(prices.flatten() @ noise.flatten()) * len(x) / len(noise) / 2
 
     def add_chunks(self, x: Tensor, gradient: Tensor, part: int) -> None:
         """What depends on the tokens' places. Each is (chunks, tokens, width)."""
         weights, lengths = gradient.norm(dim=2).square(), x.norm(dim=2, keepdim=True)
         self._gradients += torch.stack([weights[:, 0].mean(), weights[:, 1:].mean()])
         # A weight's error is the same for every token, so its effects can add up, or cancel, along a chunk.
-        some = gradient[..., ::_COHERENCE_STRIDE]
-        self._coherence += torch.stack([(some.mT @ x).square().sum(), (some * lengths).square().sum()])
+        if self._prices_types and not self._hessians:
+            some = gradient[..., ::_STRIDE]
+            self._coherence += torch.stack([(some.mT @ x).square().sum(), (some * lengths).square().sum()])
         if self._heads is not None:
             heads = (gradient * lengths).reshape(-1, *self._heads.shape[1:3]).transpose(0, 1)
             self._heads[part] += heads.mT @ heads
@@ -92,9 +97,7 @@ class Statistics:
         sensitivity.row_orders, sensitivity.row_factors = gptq.factorise_heads(hessians)
         return left
 
-    def conclude(
-        self, tokens: int, *, prices_types: bool, feedback: bool, is_end: bool = False
-    ) -> Sensitivity:
+    def conclude(self, tokens: int, *, feedback: bool, is_end: bool = False) -> Sensitivity:
         if not (self._columns.isfinite().all() and self._rows.isfinite().all()):
             raise ValueError(f"the model's activations or gradients at {self.matrix.name} are not finite")
         total = float(self._columns.sum())
@@ -109,7 +112,7 @@ class Statistics:
         hessians = [moments.hessian() for moments in self._hessians if moments.hessian().any()]
         if is_end and hessians:
             result.hessian = shrink(sum(hessians, torch.zeros(())), tokens).numpy()
-        if not prices_types:
+        if not self._prices_types:
             return result
 
         indices = losses.draw_rows(self._rows.numpy(), _SAMPLED_EMBEDDING_ROWS if is_end else _SAMPLED_ROWS)

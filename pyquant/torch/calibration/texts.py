@@ -13,6 +13,7 @@ from ..text import CONTEXT, cut_chunks, longest_context
 from .network import Network
 from .samples import write_chunks
 
+_CHUNKS, _SAMPLES, _NARROW = 14, 28, 1024
 _SAMPLE_TOKENS = 256  # what `samples` counts in
 _MEASURED_TOKENS, _JUDGED_TOKENS = 4096, 2048
 
@@ -21,6 +22,13 @@ def _spread(rows: Tensor, count: int) -> Tensor:
     """From all over."""
     count = min(count, len(rows))
     return rows[torch.arange(count) * len(rows) // max(count, 1)]
+
+
+class Counts(NamedTuple):
+    """How much to calibrate on. None is the usual amount for the model's width."""
+
+    chunks: int | None = None
+    samples: int | None = None
 
 
 class Chunks(NamedTuple):
@@ -33,15 +41,22 @@ class Texts:
     """The user's text, less a part that is held out, and as much as the model must add to it."""
 
     def __init__(
-        self, network: Network, text: PathLike | None, chunks: int, samples: int, feedback: bool
+        self, network: Network, text: PathLike | None, counts: Counts, *, prices_types: bool, feedback: bool
     ) -> None:
+        # A Hessian needs tokens in proportion to its width.
+        usual = 2 if network.embedding.shape[2] > _NARROW else 1
+        chunks = _CHUNKS * usual if counts.chunks is None else counts.chunks
+        samples = (
+            _SAMPLES * usual * (3 if text is None else 2) // 2 if counts.samples is None else counts.samples
+        )
         if chunks < 1 or samples < (text is None):
             raise ValueError(
                 "calibrating needs text: chunks must be 1 or more, and without a file so must samples"
             )
         self._network, self._tokenizer = network, network.source.tokenizer()
         self.context = context = min(CONTEXT, longest_context(network.model))
-        self._measured_count, judged_count = _MEASURED_TOKENS // context, _JUDGED_TOKENS // context
+        self._measured_count = _MEASURED_TOKENS // context // (1 if prices_types else 2)
+        judged_count = _JUDGED_TOKENS // context
         rows = torch.empty(0, context, dtype=torch.long)
         if text is not None:
             rows = cut_chunks(network.model, Path(text), self._tokenizer, context, None)
@@ -60,7 +75,13 @@ class Texts:
     @property
     def facts(self) -> tuple[object, ...]:
         """All that decides the chunks."""
-        return self.given.tolist(), self._written_count, self._written_held_count, self.context
+        return (
+            self.given.tolist(),
+            self._written_count,
+            self._written_held_count,
+            self._measured_count,
+            self.context,
+        )
 
     @property
     def counts(self) -> tuple[int, int, int, int]:
