@@ -19,9 +19,7 @@ from pydoc_data.topics import topics
 from pyquant.cli.output import comma_list, print_table
 
 RESULTS = Path(__file__).with_name("results.json")
-CALIBRATION_CHARACTERS = (
-    90_000  # a little over the 32 chunks that each side uses, and 4 that pyquant holds out
-)
+CALIBRATION_CHARACTERS = 90_000  # a little over the 32 chunks that llama-imatrix uses
 PEER, SIZE, CALIBRATE = "llama-quantize", "--size", "--size --calibrate"
 
 # How many times lower the KL must be, on every text: (--size, with --calibrate). The goal is 5.

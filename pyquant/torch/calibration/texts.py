@@ -13,7 +13,9 @@ from ..text import CONTEXT, cut_chunks, longest_context
 from .network import Network
 from .samples import write_chunks
 
-_CHUNKS, _SAMPLES, _NARROW = 14, 28, 1024
+# (chunks, samples). A Hessian needs tokens in proportion to its width, and whoever gives a size wants the
+# best.
+_FOR_MIXES, _FOR_SIZES, _FOR_WIDE, _NARROW = (14, 28), (18, 60), (32, 64), 1024
 _SAMPLE_TOKENS = 256  # what `samples` counts in
 _MEASURED_TOKENS, _JUDGED_TOKENS = 4096, 2048
 
@@ -43,12 +45,12 @@ class Texts:
     def __init__(
         self, network: Network, text: PathLike | None, counts: Counts, *, prices_types: bool, feedback: bool
     ) -> None:
-        # A Hessian needs tokens in proportion to its width.
-        usual = 2 if network.embedding.shape[2] > _NARROW else 1
-        chunks = _CHUNKS * usual if counts.chunks is None else counts.chunks
-        samples = (
-            _SAMPLES * usual * (3 if text is None else 2) // 2 if counts.samples is None else counts.samples
-        )
+        is_wide = network.embedding.shape[2] > _NARROW
+        chunks, samples = _FOR_WIDE if is_wide else _FOR_SIZES if prices_types else _FOR_MIXES
+        if text is None and not is_wide:
+            samples += samples // 2
+        chunks = chunks if counts.chunks is None else counts.chunks
+        samples = samples if counts.samples is None else counts.samples
         if chunks < 1 or samples < (text is None):
             raise ValueError(
                 "calibrating needs text: chunks must be 1 or more, and without a file so must samples"
