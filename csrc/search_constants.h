@@ -1,39 +1,54 @@
 // The numbers that define each way of choosing a scale. Changing one changes the bytes that are written.
+// Those of ggml's searches are from ggml-quants.c (MIT licence, the ggml authors).
 #pragma once
 #include "formats.h"
 
-#define NEGLIGIBLE 1e-15f // ggml's searches treat a group below this as zero
-#define TOO_LARGE 1e9f    // no float16 scale reaches this, and below it no search overflows
+#define NEGLIGIBLE 1e-15f // ggml's GROUP_MAX_EPS: its searches treat a group below this as zero
+#define TOO_LARGE 1e9f    // no float16 scale is this large, and below it no search overflows
 
-// A search with an offset tries to span the group with top code + first + i * step codes, for i in 0..last.
+// ---- ggml's searches
+
+// The arguments of make_qkx2_quants and make_qkx3_quants: rmin, rdelta, nstep and use_mad.
 typedef struct {
-    float first, step;
+    float first, spacing;
     int last;
     bool absolute; // judge by absolute error, not squared
-} pq_range_search;
+} pq_offset_tries;
 
-INLINE pq_range_search range_search_of(const pq_layout *f, bool importance) {
-    if (importance) return (pq_range_search){-0.9f, 0.05f, 36, false};
-    if (bits_of(f->codes) == 4) return (pq_range_search){-1.0f, 0.1f, 20, false};
-    return (pq_range_search){-0.5f, 0.1f, 15, f->quantizer == QUANTIZER_Q2_K};
+INLINE pq_offset_tries offset_tries_of(const pq_layout *f, bool importance) {
+    if (importance) return (pq_offset_tries){-0.9f, 0.05f, 36, false};
+    if (bits_of(f->codes) == 4) return (pq_offset_tries){-1.0f, 0.1f, 20, false};
+    return (pq_offset_tries){-0.5f, 0.1f, 15, f->quantizer == QUANTIZER_Q2_K};
+}
+
+// Where try number `step`, from 0 to `last`, puts a group's maximum: near the top code.
+INLINE float code_of_maximum(pq_offset_tries tries, int top, int step) {
+    return tries.first + tries.spacing * (float)step + (float)top;
 }
 
 enum {
-    SCALE_TRIES = 9,    // a search without an offset tries the end code +- this many tenths
-    SUB_TRIES = 4,      // the same, for sub-scales under importance
-    CODEBOOK_TRIES = 7, // iq4 tries its lowest level +- this many
-    REFINE_PASSES = 5,  // passes that move one code at a time
+    SCALE_TRIES = 9,     // make_qx_quants maps the absmax to the lowest code, +- this many tenths
+    SUB_SCALE_TRIES = 4, // make_qp_quants maps the maximum to the top code, +- this many tenths
+    CODEBOOK_TRIES = 7,  // iq4 maps the absmax to its codebook's lowest entry, +- this many
+    REFINE_PASSES = 5,   // of make_q3_quants and make_qp_quants, which move one code at a time
 };
 
-// The code, less its zero, that full range gives the absmax: whichever end is further out.
+// Whether importance makes ggml search for a scale that it otherwise takes from the block's range.
+INLINE bool searches_with_importance(const pq_layout *f) {
+    return f->quantizer == QUANTIZER_FULL_RANGE || f->quantizer == QUANTIZER_MIN_MAX;
+}
+
+// ---- The values of the two end codes. In q4_0 the far end is -8 and the near end is 7.
+
 INLINE int far_end(const pq_layout *f) {
-    const int above = top_of(f->codes) - f->codes.zero_point;
-    return above > f->codes.zero_point ? above : -f->codes.zero_point;
+    const int highest = top_of(f->codes) - f->codes.zero_point;
+    return highest > f->codes.zero_point ? highest : -f->codes.zero_point;
 }
 INLINE int near_end(const pq_layout *f) { return top_of(f->codes) - 2 * f->codes.zero_point - far_end(f); }
 
-// rmse, mad and weighted send the absmax to FIT_STEPS places around each end code, then nudge the best
-// scale.
+// ---- rmse, mad and weighted, which are pyquant's own
+
+// They map the absmax to FIT_STEPS places around each end, and then nudge the best scale up and down.
 enum { FIT_STEPS = 24, FIT_NUDGES = 4 };
 INLINE float fit_divisor(int end, int step) {
     const float from = 0.75f * (float)end, to = (float)(end < 0 ? end - 2 : end + 2);
@@ -41,9 +56,13 @@ INLINE float fit_divisor(int end, int step) {
 }
 INLINE float fit_nudge(int end, int step) { return 1 + 0.04f * (float)step / (float)end; }
 
-// With an offset they pull each end of the range in by FIT_INSETS amounts, in codes.
+// With an offset, they instead move each end of the range inward by FIT_INSETS amounts, counted in codes.
 enum { FIT_INSETS = 11 };
 INLINE float fit_inset(int step) { return 0.25f * (float)(step - 4); }
 
-// Activations below this share one scale, so that its inverse stays finite.
+// Last, they try each scale that the weights are multiples of, to within this part of it. That allows for
+// multiples that were then rounded: to bfloat16 up to 16 of them, and to float16 up to 128.
+#define FIT_MULTIPLE_TOLERANCE 0.125f
+
+// ---- Activations below this share one scale, so that its inverse stays finite.
 #define SMALLEST_ACTIVATION 0x1p-119f

@@ -21,6 +21,7 @@ typedef uint16x4_t vh;
 enum { WIDE_ZERO_POINT = 0, SIGNED_CODES = 1 };
 
 INLINE vf f_sqrt(vf v) { return vsqrtq_f32(v); }
+INLINE vf f_round(vf v) { return vrndnq_f32(v); }
 INLINE vf f_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 INLINE vf f_clamp(vf v, vf low, vf high) { return vminnmq_f32(vmaxnmq_f32(v, low), high); }
 INLINE unsigned m_bits(vm m) { return vaddvq_u32(m & (vi){1, 2, 4, 8}); }
@@ -35,6 +36,7 @@ INLINE void f_store_doubles(uint8_t *p, vf v) {
 
 INLINE vi i_truncate(vf v) { return (vi)vcvtq_s32_f32(v); }
 INLINE vi i_round(vf v) { return (vi)vcvtnq_s32_f32(v); }
+INLINE vi i_min(vi a, vi b) { return (vi)vminq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE vi i_max(vi a, vi b) { return (vi)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE vi i_load_signed_bytes(const uint8_t *p) {
     return (vi)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)(float32x2_t){read_f32(p), 0})));

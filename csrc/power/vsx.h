@@ -15,6 +15,7 @@ typedef __vector unsigned char vb;
 #include "vector/portable/operators.h"
 
 INLINE vf f_sqrt(vf v) { return vec_sqrt(v); }
+INLINE vf f_round(vf v) { return vec_round(v); }
 INLINE vf f_fma(vf a, vf b, vf c) { return vec_madd(a, b, c); }
 INLINE vf f_clamp(vf v, vf low, vf high) { return vec_min(vec_max(v, low), high); }
 INLINE unsigned m_bits(vm m) { return (unsigned)vec_sums((vs)(m & (vi){1, 2, 4, 8}), (vs){0})[3]; }
@@ -29,7 +30,8 @@ INLINE void f_store_doubles(uint8_t *p, vf v) {
 
 // Not vec_signed: under qemu 7.2, a NaN in one lane of its xvcvspsxws spoils the others.
 INLINE vi i_truncate(vf v) { return (vi)__builtin_altivec_vctsxs(v, 0); }
-INLINE vi i_round(vf v) { return i_truncate(vec_round(v)); }
+INLINE vi i_round(vf v) { return i_truncate(f_round(v)); }
+INLINE vi i_min(vi a, vi b) { return (vi)vec_min((vs)a, (vs)b); }
 INLINE vi i_max(vi a, vi b) { return (vi)vec_max((vs)a, (vs)b); }
 INLINE vi i_load_signed_bytes(const uint8_t *p) {
     return (vi)vec_unpackh(vec_unpackh((__vector signed char)i_set(read_u32(p))));

@@ -23,20 +23,25 @@ uint16_t pq_to_half(float value);
 void pq_reference_widen(const uint8_t *x, pq_dtype dtype, size_t count, float *out);
 void pq_reference_narrow(const float *x, size_t count, uint8_t *out, pq_dtype dtype);
 
-// rules.c and superblocks.c. `importance` is this block's, or NULL; `row_power` is its row's mean square.
+// methods.c and superblocks.c. `importance` is this block's, or NULL; `row_power` is its row's mean square.
 void pq_choose_fields(const pq_layout *f, const pq_rule *rule, const float *x, const float *importance,
                       float row_power, pq_fields *out);
 void pq_choose_superblock(const pq_layout *f, const float *x, const float *importance, pq_fields *out);
 void pq_choose_iq4(const pq_layout *f, const float *x, const float *importance, pq_fields *out);
 
+// least_error.c. `w` says how much each weight's error counts.
+float pq_block_error(const pq_layout *f, const pq_fields *block, const float *x, const float *w,
+                     bool absolute);
+void pq_choose_least_error(const pq_layout *f, bool absolute, const float *x, const float *w, pq_fields *out);
+
 // searches.c: ggml's searches over n values with weights w. Each returns the scale that it found.
-float pq_search_scale(int n, int zero, const float *x, const float *w, uint8_t *codes);
-float pq_search_scale_and_min(int n, int top, pq_range_search how, const float *x, const float *w,
-                              uint8_t *codes, float *offset);
-float pq_search_refine(int n, int zero, const float *x, const float *w, uint8_t *codes);
-float pq_search_subs(int n, int top, const float *x, const float *w, uint8_t *codes);
-float pq_search_codebook(int n, const int8_t *levels, const float *x, const float *w);
-int pq_nearest_in_codebook(const int8_t *levels, float value);
+float pq_search_scale(int n, int zero_point, const float *x, const float *w, uint8_t *codes);
+float pq_search_scale_and_offset(int n, int top, pq_offset_tries tries, const float *x, const float *w,
+                                 uint8_t *codes, float *offset);
+float pq_search_by_refining(int n, int zero_point, const float *x, const float *w, uint8_t *codes);
+float pq_search_sub_scales(int n, int top, const float *x, const float *w, uint8_t *codes);
+float pq_search_codebook(int n, const int8_t *codebook, const float *x, const float *w);
+int pq_nearest_in_codebook(const int8_t *codebook, float value);
 
 // products.c
 float pq_group_scale(const pq_layout *f, const pq_fields *block, int group);

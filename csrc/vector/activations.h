@@ -19,12 +19,14 @@ INLINE vf add_scaled(const pq_layout *f, vf y, vf sum, vf scale, vf offset, vf x
 }
 
 // Leaves in `max` what each slice is to be multiplied by, and returns the slices' scales.
-INLINE vf choose_scales(ranged *slices, float static_scale) {
+INLINE vf choose_scales(loaded_batch *slices, float static_scale) {
     const vf largest = slices->max, bounded = f_max(largest, f_set(SMALLEST_ACTIVATION));
     if (static_scale) {
         ROLLED for (int i = 0; i < SLICE; i++) {
-            slices->x[i] = f_clamp(f_mul(slices->x[i], f_set(static_scale)), f_set(-127), f_set(127));
+            const vf scaled = f_mul(vector_at(slices->x, i), f_set(static_scale));
+            slices->converted[i] = f_clamp(scaled, f_set(-127), f_set(127));
         }
+        slices->x = (const uint8_t *)slices->converted;
     }
     slices->max = static_scale ? f_set(1) : f_div(f_set(127), bounded);
     const vf scale = static_scale ? f_set(1 / static_scale) : f_div(bounded, f_set(127));
@@ -32,12 +34,12 @@ INLINE vf choose_scales(ranged *slices, float static_scale) {
 }
 
 // The first or last 16 codes (`part` 0 or 1) of LANES_128 slices from `first` on.
-INLINE vi quantize_parts(const ranged *slices, int first, int part) {
+INLINE vi quantize_parts(const loaded_batch *slices, int first, int part) {
     vi four[4];
     EACH(k, 4) {
         const int slice = first + k * LANES / 16, column = slice * SLICE + 16 * part + k * LANES % 16;
         const vf multiplier = f_set(read_f32((const float *)&slices->max + slice));
-        four[k] = i_round(f_mul(slices->x[column / LANES], multiplier));
+        four[k] = i_round(f_mul(vector_at(slices->x, column / LANES), multiplier));
     }
     return signed_bytes(four);
 }
@@ -133,7 +135,7 @@ INLINE void store_split_records(row_activations *x, uint8_t *out) {
     store_words(out + sums_at(shape), stride, last, 2);
 }
 
-INLINE void store_slices(const pq_activation_format *a, const ranged *slices, vf scale, uint8_t *out) {
+INLINE void store_slices(const pq_activation_format *a, const loaded_batch *slices, vf scale, uint8_t *out) {
     row_activations x;
     x.scale = scale;
     EACH(part, 2)
@@ -165,8 +167,8 @@ INLINE void store_slices(const pq_activation_format *a, const ranged *slices, vf
 
 // Gives each slice the largest magnitude of its block of 8 slices, which are two 128-bit lanes of `max`. They
 // are compared as integers, so that a NaN is kept.
-INLINE void share_maxima(ranged *batches, size_t count) {
-    vi fours[TOGETHER] = {0};
+INLINE void share_maxima(loaded_batch *batches, size_t count) {
+    vi fours[BATCHES_AT_ONCE] = {0};
     for (size_t i = 0; i < count; i++) {
         vi copies[4];
         EACH(k, 4) copies[k] = f_bits(batches[i].max);
@@ -188,11 +190,11 @@ NOINLINE void quantize_activations(const pq_activation_format *a, const uint8_t 
     const size_t size = dtype_bytes(dtype), out_bytes = LANES * slice_bytes(*a);
     for (size_t at = 0; at < columns;) {
         uint8_t scratch[BATCH * sizeof(double)];
-        const size_t left = columns - at, count = left < BATCH ? 1 : min_size(TOGETHER, left / BATCH);
+        const size_t left = columns - at, count = left < BATCH ? 1 : min_size(BATCHES_AT_ONCE, left / BATCH);
         const uint8_t *source =
             left < BATCH ? padded(x + at * size, left * size, scratch, BATCH * size) : x + at * size;
-        ranged batches[TOGETHER];
-        vf scales[TOGETHER];
+        loaded_batch batches[BATCHES_AT_ONCE];
+        vf scales[BATCHES_AT_ONCE];
         load_batches(source, dtype, SLICE, true, (int)count, batches);
         if (a->block > SLICE) share_maxima(batches, count);
         ROLLED for (size_t i = 0; i < count; i++) scales[i] = choose_scales(&batches[i], static_scale);

@@ -59,10 +59,9 @@ INLINE vi signed_bytes(const vi four[4]) {
     return l128_interleave(b_narrow_signed(four[0], four[1], four[2], four[3]));
 }
 
-// The nearest whole number in low..high: floats this large have no bits left for a fraction.
+// The nearest whole number in low..high.
 INLINE vf nearest(vf v, int low, int high) {
-    const vf large = f_set(0x1.8p23f);
-    return f_sub(f_add(f_clamp(v, f_set((float)low), f_set((float)high)), large), large);
+    return f_round(f_clamp(v, f_set((float)low), f_set((float)high)));
 }
 
 // 1 / scale, or 0 where that is not finite.
@@ -141,16 +140,19 @@ INLINE void load_words(const uint8_t *p, size_t stride, vi words[4]) {
     l128_transpose(words);
 }
 
-// The reverse, for any `count` of words. It writes nothing else.
+// Writes the low `bytes` bytes of lane r at p + r * stride.
+INLINE void scatter_lanes(uint8_t *p, size_t stride, vi v, int bytes) {
+    uint32_t lanes[LANES];
+    i_store(lanes, v);
+    const uint32_t *stored = lanes;
+    OPAQUE(stored, "r"); // or gcc takes the vector apart in registers, which is slower than reloading
+    EACH(r, LANES) memcpy(p + r * stride, stored + r, bytes);
+}
+
+// The reverse of load_words, for any `count` of words. It writes nothing else.
 INLINE void store_words(uint8_t *p, size_t stride, const vi *words, int count) {
     if (count < 4) {
-        EACH(i, count) {
-            uint32_t lanes[LANES];
-            i_store(lanes, words[i]);
-            const uint32_t *stored = lanes;
-            OPAQUE(stored, "r"); // or gcc takes the vector apart in registers, which is slower than reloading
-            EACH(r, LANES) write_u32(p + r * stride + 4 * i, stored[r]);
-        }
+        EACH(i, count) scatter_lanes(p + 4 * i, stride, words[i], 4);
         return;
     }
     EACH(piece, (count + 3) / 4) {

@@ -16,6 +16,7 @@
 // ---- Floats
 //   f_set  f_load  f_store
 //   f_add  f_sub  f_mul  f_div  f_sqrt    rounded exactly as IEEE 754 says
+//   f_round                               to the nearest whole number, and a tie to the even one
 //   f_fma(a, b, c)                        a * b + c, fused or not
 //   f_min(a, b)  f_max(a, b)              a < b ? a : b and a > b ? a : b, which settles the sign of a zero
 //   f_clamp(v, low, high)                 a NaN in v gives low; a zero may have either sign
@@ -31,7 +32,7 @@
 // ---- 32-bit integers
 //   i_set  i_of(array)  i_load  i_store
 //   i_add  i_sub  i_mul  i_and  i_or  i_xor
-//   i_max                                 signed
+//   i_min  i_max                          signed
 //   i_truncate  i_round                   of floats, toward zero and to nearest even; undefined out of range
 //   i_left  i_right  i_right_signed
 //   i_right_by(v, n)                      n varies at run time

@@ -26,6 +26,7 @@ INLINE void i_store(void *p, vi v) { SI(storeu)((vi *)p, v); }
 INLINE vi i_add(vi a, vi b) { return MM(add_epi32)(a, b); }
 INLINE vi i_sub(vi a, vi b) { return MM(sub_epi32)(a, b); }
 INLINE vi i_mul(vi a, vi b) { return MM(mullo_epi32)(a, b); }
+INLINE vi i_min(vi a, vi b) { return MM(min_epi32)(a, b); }
 INLINE vi i_max(vi a, vi b) { return MM(max_epi32)(a, b); }
 INLINE vi i_and(vi a, vi b) { return SI (and)(a, b); }
 INLINE vi i_or(vi a, vi b) { return SI(or)(a, b); }

@@ -3,6 +3,8 @@
 
 #define VECTOR_REGISTERS 16
 
+INLINE vf f_round(vf v) { return MM(round_ps)(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+
 INLINE __m128i load_128(const uint8_t *p) { return _mm_loadu_si128((const __m128i *)p); }
 INLINE __m128 load_four_doubles(const uint8_t *p) {
     return _mm256_cvtpd_ps(_mm256_loadu_pd((const double *)p));

@@ -24,6 +24,7 @@ INLINE vi i_of(const int v[LANES]) {
 #include "common.h"
 
 INLINE vf f_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vf f_round(vf v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 INLINE vf f_look_up(vf table, vi index) { return _mm512_permutexvar_ps(index, table); }
 INLINE float f_sum(vf v) { return _mm512_reduce_add_ps(v); }
 
