@@ -34,7 +34,8 @@ NOINLINE vf fit_range(const vf *x, const vf *w, vf largest) {
         levels[i] = as_byte(level);
     }
     // A whole round of the weights without a move is the end.
-    ROLLED for (int at = 0, quiet = 0; at < RANGE_PASSES * MAX_GRID_GROUP && quiet < MAX_GRID_GROUP; at++) {
+    ROLLED for (int at = 0, quiet = 0; at < RANGE_PASSES * MAX_GRID_GROUP; at++) {
+        if (quiet == MAX_GRID_GROUP) break;
         const int i = at % MAX_GRID_GROUP;
         const vf wx = f_mul(w[i], x[i]), level = levels[i];
         const fit_sums rest = {f_sub(s.xq, f_mul(wx, level)), f_sub(s.qq, f_mul(f_mul(w[i], level), level))};
