@@ -45,7 +45,7 @@ INLINE vf search_as_ggml(grid_block *b, const float *importance) {
     const int groups = GRID_BLOCK / f->group, top = top_sub_scale(f);
     vf largest = f_zero();
     ROLLED for (int g = 0; g < groups; g++) {
-        const grid_group group = group_at(b, g);
+        const grid_group group = group_of_block(b, g);
         b->scales[g] = f->sign_rule == SHIFT_SIGNS ? search_splits(&group) : search_scales(&group);
         largest = f_max(b->scales[g], largest);
     }
@@ -53,7 +53,7 @@ INLINE vf search_as_ggml(grid_block *b, const float *importance) {
     fit_sums s = no_sums();
     ROLLED for (int g = 0; g < groups; g++) {
         const vf sub_scale = sub_scale_for(f, b->scales[g], scale);
-        const grid_group group = group_at(b, g);
+        const grid_group group = group_of_block(b, g);
         b->sub_scales[g] = i_truncate(sub_scale);
         if (f->search.refits_scale) s = add_shifted(s, &group, f_fma(f_set(2), sub_scale, f_set(1)));
     }

@@ -94,7 +94,7 @@ typedef struct {
     vi codewords[GRID_BLOCK / 4], signs[GRID_BLOCK / 8], sub_scales[GRID_BLOCK / 16];
 } grid_block;
 
-INLINE grid_group group_at(grid_block *b, int g) {
+INLINE grid_group group_of_block(grid_block *b, int g) {
     const int first = g * b->f->group;
     return (grid_group){b->f, b->x + first, b->w + first, b->codewords + first / dimensions_of(b->f),
                         b->signs + first / weights_per_sign_field(b->f)};
