@@ -11,4 +11,6 @@
 static const pq_tuning tuning = {
     .int8_panel_from = 8, .int8_panel_from_costly = 8, .k_block = 1024, .superblock_unroll = 64};
 
-#include "smmla.h"
+#define HAS_SMMLA 1 // its microkernels are in smmla.h
+#define PEAK_ADD(s, w, x) vmmlaq_s32(s, (int8x16_t)(w), (int8x16_t)(x))
+#define PEAK_PRODUCTS 32

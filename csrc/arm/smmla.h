@@ -190,5 +190,3 @@ INLINE void smmla_superblock_microkernel(const pq_layout *f, const pq_tile *tile
 
 #define INT8_SUPERBLOCK_UNPACKER unpack_superblocks_to_row_pairs
 #define INT8_PANEL_UNPACKER unpack_to_row_pairs
-#define PEAK_ADD(s, w, x) vmmlaq_s32(s, (int8x16_t)(w), (int8x16_t)(x))
-#define PEAK_PRODUCTS 32

@@ -8,6 +8,10 @@
 #include "pack.h"
 #include "superblock.h"
 
+#ifdef HAS_SMMLA
+#include "arm/smmla.h"
+#endif
+
 // An ISA whose microkernels want int8 panels in another order brings its own two.
 #ifndef INT8_PANEL_UNPACKER
 #define INT8_PANEL_UNPACKER unpack_to_int8
