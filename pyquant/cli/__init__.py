@@ -33,6 +33,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
+def _cause(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}".rstrip(". ")
+    if isinstance(error, OSError) and error.strerror:  # as other commands say it, without the number
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0 if all is fine, 1 if a check failed, and 2 for bad input."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -57,8 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     # Threads and torch report a lack of memory as RuntimeError.
     except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        cause = f"out of memory. {error}".rstrip(". ") if isinstance(error, MemoryError) else str(error)
-        print(f"pyquant {name}: {printable(cause or type(error).__name__)}", file=sys.stderr)
+        print(f"pyquant {name}: {printable(_cause(error))}", file=sys.stderr)
         return 2
     except Exception:  # a fault of pyquant's own, which must not pass for a failed check
         sys.excepthook(*sys.exc_info())

@@ -1,6 +1,7 @@
 """pyquant quantize"""
 
 import argparse
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from .output import progress
 from .quantize_options import key_and_value, layer_numbers, pattern_and_type, patterns_and_types
 from .quantize_report import plain_warnings, show
 
+_NOT_TEXT = (".gguf", ".safetensors", ".imatrix")
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -21,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="a hub name, a checkpoint's folder, a GGUF, safetensors or NumPy files",
     )
-    add("words", metavar="[TARGET] [TYPE [THREADS]]", nargs="*", help="the GGUF to write")
+    add("words", metavar="[TARGET] [TYPE [THREADS]]", nargs="*", default=[], help="the GGUF to write")
     add("-t", "--type", help=", ".join(RECIPES))
     add(
         "--keep-names",
@@ -95,7 +98,17 @@ def _default_target(source: str, kind: str) -> str:
     return str(folder / f"ggml-model-{kind.upper()}.gguf")
 
 
+def _check_calibration_text(word: str | bool | None) -> None:
+    """--calibrate takes the word after it, which may have been meant as the source or for --imatrix."""
+    if isinstance(word, str) and (os.path.isdir(word) or word.lower().endswith(_NOT_TEXT)):
+        raise ValueError(
+            f"--calibrate took {word} as its text. Put SOURCE and TARGET before it, and give an importance "
+            "matrix with --imatrix"
+        )
+
+
 def run(args: argparse.Namespace) -> int:
+    _check_calibration_text(args.calibrate)
     target, kind, threads = _read_words(args)
     args.override_kv = dict(args.override_kv or ())
     given = {name: getattr(args, name, None) for name in Options.__annotations__}

@@ -1,6 +1,7 @@
 """Turning what users pass into arrays that the kernels can read and write."""
 
 import math
+import os
 import sys
 from typing import Any
 
@@ -85,6 +86,8 @@ def as_floats(x: object, what: str) -> Array:
     """`x` as an array of one of the four float types, with its own strides and byte order."""
     if type(x) is ndarray and x.dtype in DTYPE_IDS:
         return x
+    if isinstance(x, str | os.PathLike):
+        raise TypeError(f"{what} must be floats, not the name {x!r}; load and quantize_file take files")
     array = as_array(x, what)
     if isinstance(x, list | tuple) and array.dtype.kind in "iu":
         return array.astype(np.float64)

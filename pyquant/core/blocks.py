@@ -55,7 +55,8 @@ class Blocks:
 
 def check_weights(w: object, what: str) -> Blocks:
     if not isinstance(w, Blocks):
-        raise TypeError(f"{what} must be a QTensor, not {type(w).__name__}; pyquant.quantize makes one")
+        advice = "pass its .quantized" if hasattr(w, "quantized") else "pyquant.quantize makes one"
+        raise TypeError(f"{what} must be a QTensor, not {type(w).__name__}; {advice}")
     return w
 
 

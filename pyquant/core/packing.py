@@ -1,6 +1,6 @@
 """Laying weights out for one ISA's matrix products, and back."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from .._native import lib
 from .arrays import Bytes
@@ -21,6 +21,9 @@ class PackedTensor(Quantized):
     def unpack(self) -> QTensor:
         """The same weights in ggml's layout, exactly."""
         return unpack(self)
+
+    def __getitem__(self, index: NoReturn) -> NoReturn:
+        raise TypeError("packing interleaves the rows; pick them from the QTensor, which unpack() gives back")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The layout is this CPU's own, so it is never stored.

@@ -241,7 +241,8 @@ def _call_without_decoding(
         advice = "store it with pyquant.save or pickle"
     elif function.__name__ in ("dot", "inner", "vdot", "tensordot", "einsum"):
         advice = "multiply with @ or pyquant.linear, or " + advice
-    raise TypeError(f"np.{function.__name__} would decode the quantized tensor to floats; {advice}")
+    name = f"{function.__module__}.{function.__name__}".replace("numpy", "np", 1)
+    raise TypeError(f"{name} would decode the quantized tensor to floats; {advice}")
 
 
 def as_bytes(data: Any, what: str) -> Bytes:

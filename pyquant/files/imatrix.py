@@ -49,7 +49,7 @@ def _from_dat(file: InputFile) -> ImportanceMatrix:
     cursor, importance, metadata = Cursor(file, _MAX_DAT_BYTES), {}, {}
     (entries,) = cursor.numbers("I", "the number of entries")
     if entries > gguf.MAX_ENTRIES:
-        raise ValueError(f"it is not GGUF, and as a .dat file it would have {entries:,} entries")
+        raise ValueError("it is neither a GGUF nor a .dat file")
     for _ in range(entries):
         name = cursor.string("an entry's name", "I")
         calls, length = cursor.numbers("iI", f"entry {name[:200]!r}")
@@ -71,7 +71,8 @@ def read(path: PathLike) -> ImportanceMatrix:
         if not matrix.importance:
             raise ValueError("it has no entries")
     except ValueError as error:
-        raise ValueError(f"cannot read {path} as an importance matrix: {error}") from None
+        advice = "`pyquant calibrate` makes one from a model and a text"
+        raise ValueError(f"cannot read {path} as an importance matrix: {error}. {advice}") from None
     return matrix
 
 

@@ -118,6 +118,8 @@ def _index_that_lists(shard: Path) -> Path | None:
 
 def _open_file(path: Path) -> _Opened:
     """The file, or the whole model of which it is a shard."""
+    if path.name == "config.json":
+        raise ValueError(f"{path} holds no tensors; name its folder")
     if path.suffix == ".json":
         return _open_index(path)
     opened = _open(path)
@@ -182,6 +184,8 @@ def load(path: PathLike, *, mmap: bool = False) -> Model:
     Each look-up reads a tensor into memory of its own. With `mmap`, it is a read-only view of the file.
     """
     path = Path(path)
+    if path.parts[:1] in (("http:",), ("https:",), ("hf:",)) and not path.exists():
+        raise ValueError("URLs are not fetched; give a path or, to a command, a hub name such as owner/name")
     container, files = _open_folder(path) if path.is_dir() else _open_file(path)
     stored: dict[str, Stored] = {}
     for file, contents in files.items():

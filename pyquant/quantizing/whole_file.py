@@ -122,6 +122,8 @@ def quantize_file(
     model = open_source(source, options.get("keep_names", False))
     if target is not None and not options.get("keep_split"):
         model.check_target(target, options.get("imatrix"))
+    if model.raw_metadata.get("general.type") == "imatrix":
+        raise ValueError(f"{model.path} is an importance matrix; give it as --imatrix, beside its model")
     planner = Planner(model, type, **options)
     tensors, metadata = _make_tensors(planner, encoded or {}, piece_weights), report.record(planner)
     files = _arrange_files("" if target is None else os.fspath(target), planner, tensors, metadata)

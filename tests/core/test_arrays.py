@@ -131,7 +131,7 @@ def test_lists_of_integers_are_numbers():
     [
         (1.0, ValueError, "at least one axis"),
         (None, TypeError, "x must be float32"),
-        ("weights.npy", TypeError, "x must be float32"),
+        ("weights.npy", TypeError, "quantize_file take files"),
         (np.zeros(32, np.uint8), TypeError, "not uint8"),
         (np.zeros(32, np.complex64), TypeError, "not complex64"),
         (np.ma.zeros(32), TypeError, "masked"),

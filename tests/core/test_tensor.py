@@ -202,6 +202,8 @@ def test_packed_rows_can_be_appended_to(normal):
         (lambda q: np.take(q, [1]), ValueError, "whole rows"),
         (lambda q: np.append(q, q), ValueError, "axis"),
         (lambda q: q[0] @ q[1], TypeError, "pyquant.vec_dot"),
+        (lambda q: np.linalg.norm(q), TypeError, "np.linalg.norm would"),
+        (lambda q: pack(q)[[0, 2]], TypeError, "unpack"),
         (lambda q: q @ q.T, TypeError, "both sides"),
     ],
 )

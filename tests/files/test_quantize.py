@@ -2,9 +2,7 @@
 
 import json
 import pickle
-import sys
 import tracemalloc
-import types
 from pathlib import Path
 
 import gguf
@@ -117,6 +115,8 @@ def test_the_command_reports_fallbacks(cli, folder, target):
         ("OUT q4_0 --include-weights a", "entries of an --imatrix"),
         ("OUT q4_0 --include-weights a --exclude-weights b", "not both"),
         ("OUT q4_0 --max-buffer-size 0", "1 MiB or more"),
+        ("OUT q4_0 --calibrate importance.gguf", "matrix with --imatrix"),
+        ("OUT q4_0 --imatrix absent.gguf", "quantize: absent.gguf: No such file"),
         ("OUT 4", "cannot write the type '4'"),
         ("OUT q4_0 --threads -1", "threads must be"),
     ],
@@ -125,6 +125,18 @@ def test_bad_arguments(cli, model, target, words, cause):
     words = [target if word == "OUT" else word for word in words.split()]
     assert cause in cli("quantize", model, *words, status=2).err
     assert not target.exists()
+
+
+def test_what_is_no_model_is_named_for_what_it_is(cli, model, target):
+    config = model.with_name("config.json")
+    config.write_text("{}")
+    for source, advice in [
+        ("https://huggingface.co/owner/name", "hub name"),
+        (config, "name its folder"),
+        (model.with_suffix(".imatrix"), "give it as --imatrix"),
+    ]:
+        assert advice in cli("quantize", source, target, "q4_0", status=2).err
+    assert "pyquant calibrate" in cli("quantize", model, target, "q4_0", "--imatrix", model, status=2).err
 
 
 def test_a_pattern_that_matches_nothing_is_reported(model, target):
@@ -182,22 +194,6 @@ def test_encoded_tensors_are_written_as_given(model, target, weights):
     for encoded in ({name: given[:1]}, {"output.weight": given}, {"absent": given}):
         with pytest.raises(ValueError, match="encoded"):
             pyquant.quantize_file(model, target, "q4_0", encoded=encoded)
-
-
-@pytest.mark.parametrize("text", [[], ["notes.txt"]])
-def test_calibrate_hands_over_to_the_torch_layer(model, target, cli, monkeypatch, text):
-    calls = []
-
-    def quantize_calibrated(source, target, kind, text, **options):
-        calls.append(text)
-        return pyquant.quantize_file(source, target, kind, **options)
-
-    monkeypatch.setitem(
-        sys.modules, "pyquant.torch", types.SimpleNamespace(quantize_calibrated=quantize_calibrated)
-    )
-    cli("quantize", model, model, "q4_0", "--calibrate", *text, status=2)
-    assert "q6_k" not in cli("quantize", model, target, "q4_0", "--pure", "--calibrate", *text).out
-    assert calls == (text or [None])
 
 
 def test_edits_to_the_metadata_are_kept(model, target):
