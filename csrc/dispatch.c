@@ -94,6 +94,7 @@ static bool is_inherited(int isa, int format, pq_op op) {
     case PQ_OP_LINEAR_FLOAT: return SAME(formats[format].float_gemm.int8_panel_microkernels);
     case PQ_OP_PACK: return SAME(formats[format].packer.pack);
     case PQ_OP_CONVERT: return SAME(common.widen) && SAME(common.narrow);
+    case PQ_OP_ATTENTION: return SAME(common.attention);
     default: return SAME(common.sum_pair);
     }
 }

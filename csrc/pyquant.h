@@ -51,8 +51,9 @@ typedef enum {
     PQ_OP_LINEAR,
     PQ_OP_LINEAR_FLOAT,
     PQ_OP_PACK,
-    PQ_OP_CONVERT, // this and the next have no format
+    PQ_OP_CONVERT, // this and the rest have no format
     PQ_OP_SUM_PAIR,
+    PQ_OP_ATTENTION,
 } pq_op;
 
 // The ISA whose code runs when a runnable `isa` is asked for `op`: itself, or one that it inherits from.

@@ -29,6 +29,12 @@ static void call(const pq_ring *ring, const pq_matrix *w, void *out) {
     case PQ_OP_PACK: pq_pack(isa, w, out, 1); break;
     case PQ_OP_CONVERT: pq_convert(isa, w->data, PQ_FLOAT32, weights, out, PQ_FLOAT16, 1); break;
     case PQ_OP_SUM_PAIR: pq_sum_pair(isa, w->data, ring->x, PQ_FLOAT32, weights, 0, NULL, out); break;
+    case PQ_OP_ATTENTION: { // the row is one head's queries, keys and values alike
+        enum { SIZE = 64 };
+        const pq_heads head = {(float *)w->data, 1, 0, SIZE, SIZE}, result = {out, 1, 0, SIZE, SIZE};
+        pq_attention(isa, &head, &head, &head, &result, weights / SIZE, 1, 1);
+        break;
+    }
     }
 }
 

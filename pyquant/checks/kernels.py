@@ -11,7 +11,7 @@ OPERATIONS: dict[str, int] = {
     name.removeprefix("PQ_OP_").lower(): op for op, name in sorted(ffi.typeof("pq_op").elements.items())
 }
 ANY_FORMAT = "any"
-ON_FLOATS = ("convert", "sum_pair")  # operations that have one kernel, whatever the format
+ON_FLOATS = ("convert", "sum_pair", "attention")  # these have one kernel, whatever the format
 
 Names = str | Iterable[str] | None
 Formats = FormatLike | Iterable[FormatLike] | None

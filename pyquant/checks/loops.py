@@ -126,7 +126,7 @@ class Bench:
         unit = _PANEL if operation in ("linear", "linear_float", "pack") else 1
         affordable = int(_CALL_NS / _rough_ns_per_weight(variant, isa) / columns)
         rows = max(min(min(size.bytes, _LARGEST_MATRIX) // (read + written), affordable) // unit, 1) * unit
-        if operation.startswith("dot") or operation == "sum_pair":
+        if operation.startswith("dot") or operation in ("sum_pair", "attention"):
             rows = 1
 
         ring = ffi.new("pq_ring *", {"isa": isa_id, "op": OPERATIONS[operation], "tokens": variant.tokens})

@@ -13,7 +13,7 @@ from numpy.random import default_rng
 
 from ..core.registry import ALL_ISAS, FORMATS, UNAVAILABLE
 from ..core.threads import default_threads
-from . import codec_cases, product_cases, sum_cases
+from . import attention_cases, codec_cases, product_cases, sum_cases
 from .case import Case, Cases
 from .child import Job, in_children
 from .kernels import Formats, Kernel, Names, choose, choose_kernels
@@ -31,6 +31,7 @@ _CASES: dict[str, Callable[[np.random.Generator, Any], Cases]] = {
     "pack": codec_cases.pack,
     "convert": codec_cases.convert,
     "sum_pair": sum_cases.sum_pair,
+    "attention": attention_cases.attention,
 }
 _THREADS = 3
 # Every case ends at a guard page. Cases take turns in twos and fours, so these cycles have odd lengths.
