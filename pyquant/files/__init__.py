@@ -13,7 +13,7 @@ __all__ = ["Model", "OpaqueTensor", "imatrix", "load", "save"]
 
 
 def __getattr__(name: str) -> Any:
-    """The manual names these here, though the layer that plans a model's types lies above this one."""
-    if name not in ("Choice", "Report", "plan", "quantize_file"):
+    """`plan` is public here, though the layer that plans a model's types lies above this one."""
+    if name != "plan":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("..quantizing", __name__), name)
+    return import_module("..quantizing", __name__).plan
