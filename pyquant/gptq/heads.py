@@ -15,7 +15,7 @@ from ..core.decoding import dequantize
 from ..core.registry import Format
 from ..core.tensor import QTensor
 from .cholesky import Factor, factorise
-from .rounding import round_rows
+from .rounding import limited, round_rows
 
 _DAMPING = 0.3
 
@@ -43,7 +43,7 @@ def round_heads(
     data = np.empty(spec.data_shape(x.shape), np.uint8)
     for step in range(size):
         weights = x[rows[:, step]]
-        targets = weights + (factors[:, step, None, :step] @ errors[:, :step])[:, 0]
+        targets = weights + limited((factors[:, step, None, :step] @ errors[:, :step])[:, 0], weights)
         q = round_rows(targets, spec, factor, **options)
         data[rows[:, step]], errors[:, step] = q.data, weights - dequantize(q)
     return QTensor(data, spec.name, x.shape)

@@ -6,8 +6,8 @@ import numpy as np
 
 from .._native import ffi, lib
 from ..core import encoding
-from ..core.arrays import FLOAT32, Array, address, as_floats
-from ..core.decoding import convert
+from ..core.arrays import FLOAT32, Array, Floats, address, as_floats
+from ..core.decoding import convert, dequantize
 from ..core.methods import methods
 from ..core.registry import SCALAR, SCALAR_SLOWDOWN, Format, FormatLike, find_format, find_isa
 from ..core.tensor import QTensor
@@ -28,6 +28,13 @@ _TRIAL_NS, _GRID_TRIAL_NS, _FEEDBACK_NS = (
 def runs_of(spec: Format) -> tuple[int, ...]:
     """The lengths of the runs of columns that must be rounded together."""
     return (_OCTET, spec.group_size) if spec.has_grid else (spec.group_size,)
+
+
+def limited(changes: Floats, weights: Floats) -> Floats:
+    """Each row of `changes`, cut down to half the length of its row of `weights`."""
+    lengths, limits = np.linalg.norm(changes, axis=1), np.linalg.norm(weights, axis=1) / 2
+    shares: Floats = np.divide(limits, lengths, out=np.ones_like(lengths), where=lengths > limits)
+    return changes * shares[:, None]
 
 
 def round_rows(
@@ -63,11 +70,15 @@ def round_rows(
     work *= SCALAR_SLOWDOWN if isa_id == SCALAR else 1
     count = thread_count(threads, work)
     for first, length in chunks(len(rows), work / count, _PANEL_ROWS * count):
-        floats = np.require(convert(rows[first : first + length], FLOAT32), requirements="CA")
-        if not lib.pq_gptq(
-            isa_id, plan, ffi.from_buffer("float[]", floats), length, address(blocks[first:]), count
-        ):
+        floats = np.require(convert(rows[first : first + length], FLOAT32), requirements=["C", "A"])
+        part = blocks[first : first + length]
+        plain = part.copy()
+        if not lib.pq_gptq(isa_id, plan, ffi.from_buffer("float[]", floats), length, address(part), count):
             raise MemoryError(f"no memory to round rows of {columns}")
+        # Feedback can run away, and weights that are mostly error would suit the calibration's inputs alone.
+        errors = dequantize(QTensor(part, spec.name, floats.shape), isa=isa, threads=1) - floats
+        has_run_away = np.einsum("ij,ij->i", errors, errors) > np.einsum("ij,ij->i", floats, floats)
+        part[has_run_away] = plain[has_run_away]
     return q
 
 

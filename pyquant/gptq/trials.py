@@ -11,9 +11,9 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 # For formats with few levels or coarse scales: the levels between which the absmax may fall, and the count.
 _ABSMAX_LEVELS = {
-    "q1_0": (2.5, 7, 24),
-    "tq1_0": (1.4, 4.5, 24),
-    "tq2_0": (1.4, 4.5, 24),
+    "q1_0": (1, 6, 24),
+    "tq1_0": (1, 4.5, 24),
+    "tq2_0": (1, 4.5, 24),
     "nvfp4": (7, 16, 16),
 }
 # For grids: the root mean square of a well fitted group's levels, and how many sub-scales to try around that.

@@ -29,7 +29,7 @@ def formats_for(columns: int) -> list[Format]:
 def draw_rows(weights: Array, count: int) -> Array:
     """Evenly spaced along the weights' running total, which varies less than independent draws."""
     totals = np.cumsum(weights.reshape(-1).astype(np.float64) + 1e-300)
-    return np.searchsorted(totals, (np.arange(count) + 0.5) / count * totals[-1])
+    return np.asarray(np.searchsorted(totals, (np.arange(count) + 0.5) / count * totals[-1]))
 
 
 def with_importance(rows: Floats, importance: Floats, fisher: Floats) -> dict[str, float]:
@@ -60,16 +60,14 @@ def with_feedback(rows: Floats, damped: Floats, seen: Floats, unseen: Floats) ->
     return losses
 
 
-def with_activations(
-    losses: Mapping[str, float], by_block: Mapping[int, float], share: float
-) -> dict[str, float]:
-    """`share` of each loss, plus what llama.cpp's rounding of the activations adds.
+def with_activations(losses: Mapping[str, float], by_block: Mapping[int, float]) -> dict[str, float]:
+    """Each loss, plus what llama.cpp's rounding of the activations adds.
 
     It gives 256 activations one scale for types whose blocks are that long, and 32 for the rest. Where a few
     inputs are huge, as in GPT-2's output layer, that costs far more than the weights' own errors.
     """
     short, long = ACTIVATION_BLOCKS
     return {
-        name: share * loss + by_block.get(long if FORMATS[name].block_size == long else short, 0)
+        name: loss + by_block.get(long if FORMATS[name].block_size == long else short, 0)
         for name, loss in losses.items()
     }

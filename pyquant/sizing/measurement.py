@@ -28,7 +28,7 @@ Measurement = dict[str, Sensitivity]
 
 
 def save_measurement(path: Path, measurement: Measurement) -> None:
-    arrays, rest = {}, {}
+    arrays, rest = dict[str, Array](), {}
     for index, (name, sensitivity) in enumerate(measurement.items()):
         fields = vars(sensitivity)
         arrays |= {f"{index}.{key}": value for key, value in fields.items() if isinstance(value, np.ndarray)}

@@ -65,6 +65,16 @@ def test_degenerate_input_gives_sane_weights(format, normal):
     assert pyquant.quantize(w[:0], format, hessian=np.eye(256)).shape == (0, 256)
 
 
+@pytest.mark.parametrize("format", ["q1_0", "tq2_0", "q2_0"])
+def test_feedback_never_leaves_more_error_than_weight(format, normal):
+    x = normal(600, 8) @ normal(8, 256) + 0.01 * normal(600, 256)
+    x[:, 5] *= 1000
+    w = normal(32, 256)
+    w[:, 5] *= 8
+    errors = np.asarray(pyquant.quantize(w, format, hessian=x.T @ x)) - w
+    assert (np.linalg.norm(errors, axis=1) <= np.linalg.norm(w, axis=1)).all()
+
+
 def test_feedback_across_rows_lowers_the_two_sided_cost(normal, hessian):
     w, spec = normal(32, 512), FORMATS["q4_0"]
     gradients = normal(2, 200, 3) @ normal(2, 3, 16) + 0.3 * normal(2, 200, 16)

@@ -6,10 +6,12 @@ import re
 import numpy as np
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import pyquant
 from pyquant.torch import load_model, perplexity, quantize_calibrated, quantize_to_size
 from pyquant.torch.calibration import blocks, fitting, jobs, moments, sensitivity, texts
+from pyquant.torch.loading import load_language_model
 
 from ..models import tiny
 
@@ -192,7 +194,7 @@ def test_every_kind_of_block_is_calibrated(case, tmp_path, monkeypatch):
     left = [name for name, choice in ours.report.tensors.items() if choice.method not in (None, "calibrated")]
     assert all(re.match(UNUSED.get(case, "none"), name) for name in left), left
 
-    reference = load_model(source)
+    reference = load_language_model(source)
     tokens = pyquant.load(next(tmp_path.glob("cache/*/*/*/samples.gguf")))["tokens"][-8:]  # those held out
     before, after = (
         perplexity(load_model(report.target), tokens, reference=reference, context=32).kl
@@ -200,3 +202,10 @@ def test_every_kind_of_block_is_calibrated(case, tmp_path, monkeypatch):
     )
     assert after < 0.9 * before
     assert ours.kl == pytest.approx(after, rel=0.2)
+
+
+def test_a_model_that_cannot_run_a_block_at_a_time_is_refused(files, monkeypatch):
+    """This one multiplies by a layer's weight itself, as Mamba does."""
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: mlp.down_proj(x @ mlp.up_proj.weight.T))
+    with pytest.raises(ValueError, match="cannot calibrate a LlamaForCausalLM"):
+        quantize_calibrated(files / "llama.gguf", files / "never.gguf", "q4_0")

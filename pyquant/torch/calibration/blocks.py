@@ -4,19 +4,23 @@ A stage needs the inputs of all the text before it can run on any. So each batch
 coroutine, which pauses at every stage until that is rounded. No activation is computed twice.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent, greenlet  # type: ignore[import-untyped]
 from torch import Tensor
 
 from ...core.tensor import QTensor
+from ...files.writing import Progress
 from .matrices import Matrix, by_expert, flat, times, working_dtype
 from .moments import Moments, shrink, shrink_expert
 from .network import Block, Call, Network
 from .rounding import Objective, Rounder
 from .shelf import Shelf, Shelved
 from .stages import Aim, Stage, find_stages
+
+_SINK = 8  # times the median token's size
 
 
 class Batch:
@@ -49,8 +53,10 @@ class StageSums:
         self._first_token, self._aim = first_token, aim
 
     def add(self, x: Tensor, context: int, residuals: Tensor, sizes: Tensor | None = None) -> None:
-        weights = token_weights(x.norm(dim=1) if sizes is None else sizes, context, self._first_token)
-        self._moments.add(x, weights, residuals)
+        sizes = x.norm(dim=1) if sizes is None else sizes
+        # An attention sink's error is as huge as it is, and harmless. Fitting that would take huge weights.
+        residuals[sizes > _SINK * sizes.median()] = 0
+        self._moments.add(x, token_weights(sizes, context, self._first_token), residuals)
         self._first_energy += x[::context].square().sum(0) * self._first_token
 
     def objective(self) -> Objective:
@@ -169,9 +175,9 @@ def calibrate_block(
     index: int,
     batches: Sequence[Batch],
     rounder: Rounder,
-    progress: Callable[[float], None],
+    progress: Progress,
 ) -> dict[str, QTensor]:
-    """Moves the batches past the block, and returns its tensors. `progress` gets the share that is done."""
+    """Moves the batches past the block, and returns its tensors."""
     block: Block = network.blocks[index]
     rounded: dict[str, QTensor] = {}
     with block.loaded(working_dtype()):
@@ -180,12 +186,16 @@ def calibrate_block(
         chosen = [stage for stage in stages if any(map(rounder.wants, stage.matrices))]
         waiting = {matrix for stage in chosen for matrix in stage.matrices}
         runs = [_Run(network, batch, index, stages, waiting) for batch in batches]
-        shares = iter(torch.linspace(0, 1, len(runs) * (1 + len(chosen)) + 1)[1:].tolist())
+        steps, total = itertools.count(1), len(runs) * (1 + len(chosen))
+
+        def step() -> None:
+            progress(index + next(steps) / total, len(network.blocks))
+
         for run in runs:
             run.run_float()
-            progress(next(shares))
+            step()
         for stage in chosen:
-            objectives = _gather(runs, stage, rounder, lambda: progress(next(shares)))
+            objectives = _gather(runs, stage, rounder, step)
             for matrix in filter(rounder.wants, stage.matrices):
                 rounded[matrix.name] = rounder.layer(matrix, objectives)
                 matrix.use(rounded[matrix.name])

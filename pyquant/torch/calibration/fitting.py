@@ -103,13 +103,11 @@ def fit(
     tables = store.tensors()
     batches = [
         _enter(network, rows, shelf, tables)
-        for rows in chunks.split(max(1, _BATCH_TOKENS // chunks.shape[1]))
+        for rows in torch.split(chunks, max(1, _BATCH_TOKENS // chunks.shape[1]))
     ]
-    finished, count = store.restore(batches), len(network.blocks)
-    for index in range(finished, count):
-        tensors = calibrate_block(
-            network, index, batches, rounder, lambda share, at=index: progress(at + share, count)
-        )  # type: ignore[misc]
+    finished = store.restore(batches)
+    for index in range(finished, len(network.blocks)):
+        tensors = calibrate_block(network, index, batches, rounder, progress)
         store.keep(f"block-{index}", tensors)
         if not batches[0].exact_calls[index].carries_state:
             store.checkpoint(index + 1, batches)

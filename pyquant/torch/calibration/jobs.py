@@ -241,7 +241,7 @@ def quantize_to_size(
         for budget, path in zip(budgets, targets, strict=True):
             chosen = menu.choose(budget, job.measurement, job.calibrated)
             report = chosen.report if dry_run or path is None else job.write(path, None, chosen.options)
-            report.notes.extend(chosen.notes)
+            report = report._replace(type="mixed", notes=[*report.notes, *chosen.notes])
             outcomes.append(
                 Outcome(report, chosen.predicted_kl, job.judge(report) if report.target else None)
             )

@@ -34,7 +34,7 @@ def by_expert(ids: Tensor | None) -> Iterator[tuple[int, Any]]:
     if ids is None:
         yield 0, slice(None)
         return
-    for expert, tokens in enumerate(ids.argsort(stable=True).split(ids.bincount().tolist())):
+    for expert, tokens in enumerate(torch.split(ids.argsort(stable=True), ids.bincount().tolist())):
         if len(tokens):
             yield expert, tokens
 
@@ -59,7 +59,7 @@ class Matrix:
         rows, columns = link.rows, link.columns
         self.columns = None if columns is None else torch.from_numpy(columns)
         self.outputs = None if rows is None else torch.from_numpy(np.sort(rows))  # its share of the layer's
-        self._file_rows = slice(None) if rows is None else np.argsort(rows)
+        self._file_rows: Any = slice(None) if rows is None else np.argsort(rows)
         self.module: Any = None  # the linear layer, if this is all of its weight
         self.dtype = torch.float32
         self.quantized: QTensor | PackedTensor | None = None

@@ -6,6 +6,7 @@ Its linear layers and experts hand their products to `Network.multiply`, which e
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -58,12 +59,21 @@ class Call(NamedTuple):
         return any(isinstance(value, Mapping) and value for value in (*self.args, *self.kwargs.values()))
 
 
+def _hide_weight(module: Any) -> None:
+    """Some models, such as Mamba, multiply by a layer's weight themselves. That must fail, not give noise."""
+    shape = module.weight.shape
+    del module.weight
+    module.weight = SimpleNamespace(shape=shape, dtype=torch.float32, device=torch.device("cpu"))
+
+
 class Network:
     def __init__(self, source: Source) -> None:
         self.source, self.model = source, source.skeleton().requires_grad_(False)
         self.multiply: Multiply = Matrix.multiply
         self._replaced: Mapping[str, Stored] = {}  # embeddings to look rows up in, in place of the source's
         self.matrices: dict[str, Matrix] = {}
+        if not getattr(self.model.config, "num_attention_heads", None):
+            raise self._refusal("it is not a transformer")
         self.blocks = [self._take_block(name, module) for name, module in self._find_blocks()]
         self._take_ends()
         self._fill_the_rest()
@@ -103,6 +113,7 @@ class Network:
             if isinstance(module, Linear) and (parts := self._take(f"{name}.weight")):
                 module.forward = partial(self._run_linear, module, parts)  # type: ignore[method-assign]
                 parts[0].module = module if len(parts) == 1 else None
+                _hide_weight(module)
             elif is_experts(module):
                 names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
                 projections = {each: self._take(f"{name}.{each}") for each in names}
@@ -120,7 +131,7 @@ class Network:
         for module, name in names.items():
             is_table = isinstance(module, nn.Embedding) and module.num_embeddings == embedding.num_embeddings
             if is_table and (parts := self._take(name)):
-                self.tables[module], module.padding_idx = parts[0], None  # type: ignore[assignment]
+                self.tables[module], module.padding_idx = parts[0], None
                 module.register_forward_pre_hook(self._look_up)
         if embedding not in self.tables or head is None:
             raise self._refusal("it is not a language model with an embedding and an output layer")
@@ -146,8 +157,7 @@ class Network:
             with self.blocks[0].module.register_forward_hook(note), suppress(_Stop):
                 self.model(tokens, use_cache=False)
             hidden, calls = self.enter(tokens)
-            if calls[0](hidden).is_meta:
-                raise self._refusal("it reads the weights of its linear layers itself")
+            calls[0](hidden)
 
     def _look_up(self, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
         """Gives the table a row for each token, and has it look those up."""
@@ -172,8 +182,8 @@ class Network:
         self, projections: Mapping[str, list[Matrix]], module: Any, name: str, x: Tensor, ids: Tensor
     ) -> Tensor:
         rows = x.repeat_interleave(ids.shape[1], dim=0) if x.ndim == 2 else flat(x)
-        y = self._product(projections[name], rows, ids.flatten()).unflatten(0, ids.shape)
-        return y + getattr(module, f"{name}_bias")[ids] if module.has_bias else y  # type: ignore[no-any-return]
+        y = self._product(projections[name], rows, ids.flatten()).view(*ids.shape, -1)
+        return y + getattr(module, f"{name}_bias")[ids] if module.has_bias else y
 
     @contextmanager
     def multiplying(self, multiply: Multiply) -> Iterator[None]:

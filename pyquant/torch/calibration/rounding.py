@@ -43,7 +43,8 @@ class Objective:
             half /= torch.from_numpy(costs) * scale
             solved = solve_triangular(lower.T, half, upper=True, left=False, unitriangular=True)
             self._correction = solved[:, columns.argsort()]
-        return (weights + (weights @ self._correction if self._of_inputs else self._correction)).numpy()
+        changes = weights @ self._correction if self._of_inputs else self._correction
+        return (weights + torch.from_numpy(gptq.limited(changes.numpy(), weights.numpy()))).numpy()
 
 
 class Rounder(NamedTuple):

@@ -51,7 +51,8 @@ def _observing_layers(statistics: dict[Matrix, Statistics], chunks: int, part: i
             x_gradient = times(gradient, matrix.weights.mT, ids)
             statistics[matrix].add(rows, ids, gradient, x_gradient, part)
             if ids is None and not len(rows) % chunks:
-                statistics[matrix].add_chunks(*(t.unflatten(0, (chunks, -1)) for t in (rows, gradient)), part)
+                shape = chunks, len(rows) // chunks, -1
+                statistics[matrix].add_chunks(rows.reshape(shape), gradient.reshape(shape), part)
             return x_gradient
 
         return _Product.apply(matrix.arrange(x), lambda rows: times(rows, matrix.weights, ids), backward)  # type: ignore[no-any-return, no-untyped-call]
@@ -74,7 +75,7 @@ def _last_gradient(
     def multiply(matrix: Matrix, x: Tensor, ids: Tensor | None) -> Tensor:
         return _Product.apply(flat(x), matrix.multiply_by_slabs, backward)  # type: ignore[no-any-return, no-untyped-call]
 
-    gradients = []
+    gradients: list[Tensor] = []
     for rows in flat(hidden).tensor_split(-(-len(flat(hidden)) * network.head.shape[1] // _LOGITS)):
         with torch.enable_grad():
             logits = network.leave(rows := rows.detach().requires_grad_(), multiply)
@@ -93,7 +94,7 @@ def measure(
     network: Network, chunks: Tensor, shelf: Shelf, progress: Progress, *, prices_types: bool, feedback: bool
 ) -> Measurement:
     """With `feedback`, types are priced for the error that GPTQ leaves, and what it needs is gathered."""
-    batches = chunks.split(max(1, min(_BATCH_TOKENS // chunks.shape[1], len(chunks) // 4)))
+    batches = torch.split(chunks, max(1, min(_BATCH_TOKENS // chunks.shape[1], len(chunks) // 4)))
     parts = [int(index % 4 == 1) for index in range(len(batches))]  # a quarter is set aside
     steps, total = itertools.count(1), len(network.blocks) * (1 + _BACKWARD_COST)
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from ... import gptq
+from ...core.registry import FORMATS
 from ...sizing import Sensitivity, losses
 from .matrices import Matrix, by_expert
 from .moments import Moments, shrink
@@ -21,7 +22,7 @@ _LEFT_BY_LATER_LAYERS, _LEFT_IN_EXPERTS = 0.7, 0.7
 
 def _rounding_noise(x: Tensor, block: int) -> Tensor:
     """The variance of each input's error in int8. An input that rounds to zero loses only itself."""
-    squares = x.square().unflatten(1, (-1, block))
+    squares = x.square().reshape(len(x), -1, block)
     return torch.minimum(squares, squares.amax(2, keepdim=True) / (127**2 * 12)).flatten(1)
 
 
@@ -108,7 +109,7 @@ class Statistics:
         first, rest = self._gradients.tolist()
         result = Sensitivity(self.matrix.parameter, (importance / tokens).numpy())
         result.first_token = min(1e4, first / rest) if rest else 1.0
-        left = self._across_rows(result) * (1 if is_end else _LEFT_BY_LATER_LAYERS) if feedback else 1
+        left, across_rows = _LEFT_BY_LATER_LAYERS if feedback and not is_end else 1, self._across_rows(result)
         hessians = [moments.hessian() for moments in self._hessians if moments.hessian().any()]
         if is_end and hessians:
             result.hessian = shrink(sum(hessians, torch.zeros(())), tokens).numpy()
@@ -128,5 +129,9 @@ class Statistics:
             fisher = steering / steering.sum(1, keepdims=True).clip(1e-30) * (total / tokens)
             found = losses.with_importance(rows, steering, fisher)
         noise = {block: loss / tokens for block, loss in self._activations.items()}
-        result.losses = losses.with_activations(found, noise, left)
+        # Below 3 bits, the errors are too large for other rows to take on.
+        found = {
+            name: loss * left * (across_rows if FORMATS[name].bits > 2 else 1) for name, loss in found.items()
+        }
+        result.losses = losses.with_activations(found, noise)
         return result
