@@ -26,8 +26,13 @@ void pq_group_disorder(const float *x, const float *y, size_t groups, size_t siz
         for (size_t first = 0; first < size; first += WIDTH) {
             for (size_t j = 0; j < size; j++) {
                 ROLLED for (size_t i = 0; i < WIDTH; i++) {
-                    const float gap = (y[j] - y[first + i]) * (float)(x[j] < x[first + i]);
-                    gaps[i] = gap > gaps[i] ? gap : gaps[i];
+                    // A mask, since compilers turn a choice or a product with 0 or 1 into a branch.
+                    union {
+                        float value;
+                        int32_t bits;
+                    } gap = {y[j] - y[first + i]};
+                    gap.bits &= -(int32_t)(x[j] < x[first + i]);
+                    gaps[i] = gap.value > gaps[i] ? gap.value : gaps[i];
                 }
             }
         }
