@@ -230,9 +230,8 @@ class Sample:
         """The share of groups with just the honest gain. Exact and lost groups show nothing."""
         groups = self.groups
         telling = (groups.held_energy > 0) & (groups.error > 0)
-        return np.count_nonzero((groups.gain == groups.honest_gain) & telling) / max(
-            np.count_nonzero(telling), 1
-        )
+        is_same = (groups.gain == groups.honest_gain)[telling]
+        return float(is_same.mean()) if is_same.size else 0.0
 
 
 @cache

@@ -153,7 +153,7 @@ def _metadata_differences(expected: Model, actual: Model) -> list[MetadataDiffer
 
 
 def _checkpoint_settings(*folders: Path) -> list[dict[str, Any]]:
-    """As GGUF metadata where pyquant knows the family, since config.json can say one thing in several ways."""
+    """As GGUF metadata where pyquant knows the family, as config.json has several ways to say a thing."""
     from .. import models
 
     configs = [
