@@ -63,8 +63,8 @@ INLINE token_pair load_token_pair(int group, const uint8_t *a, const uint8_t *b)
         x.codes[2 * i + 1] = high_halves(i_load(a + 16 * i), i_load(b + 16 * i));
     }
     const vi tails = (vi)vcombine_u8(vld1_u8(a + group), vld1_u8(b + group));
-    x.scale = f_from_bits(vtrn1q_u32(tails, tails));
-    x.sum = f_from_bits(vtrn2q_u32(tails, tails));
+    x.sum = f_from_bits(vtrn1q_u32(tails, tails));
+    x.scale = f_from_bits(vtrn2q_u32(tails, tails));
     return x;
 }
 
