@@ -36,7 +36,7 @@ def _plan(
     divisor: float | None,
     threshold: float | None,
 ) -> tuple[Format, Any, tuple[int, ...], int, float]:
-    """What follows from the options alone: the format, the rule, the bytes' shape, the size and the work."""
+    """What follows from the options alone: the format, the pq_rule, the bytes' shape, size and work."""
     spec = find_format(format)
     rule = find_rule(spec.name, method, importance, divisor, threshold)
     size = math.prod(shape)
@@ -74,7 +74,10 @@ def quantize(
     spec, rule, data_shape, size, work = plan(
         format, isa_id, shape, method, importance is not None, divisor, threshold
     )
-    data = _allocate(data_shape, UINT8) if out is None else check_target(out, spec, as_floats(x, "x"))
+    if out is None:
+        data = _allocate(data_shape, UINT8)
+    else:
+        data = _check_target(out, spec, data_shape, source if source is x else as_floats(x, "x"))
     count, target = thread_count(threads, work), from_buffer(BYTE_ARRAY, data)
 
     if importance is None and work < BETWEEN_SIGNALS:
@@ -101,13 +104,13 @@ def quantize(
     return wrap(data, spec, shape)
 
 
-def check_target(out: Array | QTensor, spec: Format, x: Array) -> Array:
+def _check_target(out: Array | QTensor, spec: Format, data_shape: tuple[int, ...], x: Array) -> Array:
     if isinstance(out, QTensor):
         if (out.format, out.shape) != (spec.name, x.shape):
             raise ValueError(f"out must be {spec.name} of shape {x.shape}, not {out!r}")
         out = out._bytes
     # A view, so that the tensor's own array is not one that the caller can reshape.
-    return check_out(out, spec.data_shape(x.shape), UINT8, x).view()
+    return check_out(out, data_shape, UINT8, x).view()
 
 
 def _refuse(x: Array, spec: Format, block: int) -> NoReturn:

@@ -89,9 +89,21 @@ def find_rule(
         parameter = end if divisor is None else number(f"divisor for {format}", divisor, end / 2, end * 2)
     elif name == "tie_break":
         parameter = 64 if threshold is None else number("threshold", threshold, 1e-30, math.inf)
-    searches = importance or spec.has_sub_scales or name in ("rmse", "mad", "weighted") or format == "iq4_nl"
     rule = ffi.new("pq_rule *", (getattr(lib, f"PQ_{name.upper()}"), parameter))
-    return Rule(name, rule, 20.0 if spec.has_grid else 3.0 if searches else 0.1)
+    return Rule(name, rule, _cost(spec, name, importance))
+
+
+def _cost(spec: Format, method: str, importance: bool) -> float:
+    """Nanoseconds per weight with AVX2, roughly. Too low a guess would keep Ctrl-C waiting."""
+    if spec.has_grid:
+        return 30.0
+    if method in ("rmse", "mad", "weighted"):
+        return 50.0 if spec.has_offset else 20.0
+    if importance and spec.has_offset:
+        return 8.0
+    if importance or spec.has_sub_scales or spec.name == "iq4_nl":
+        return 3.0
+    return 0.5 if method in ("tie_break", "best_of_two") or spec.codebook else 0.1
 
 
 def prepare_importance(importance: object, spec: Format, shape: tuple[int, ...]) -> Floats:
