@@ -30,9 +30,11 @@ INLINE rounding rounding_for(line fit) { return (rounding){inverse(fit.scale), f
 INLINE vf error_of_line(const error_search *s, bool absolute, line fit) {
     const rounding r = rounding_for(fit);
     vf error = f_zero();
-    for (int i = 0; i < s->n; i++) {
-        const vf l = nearest(unrounded(r, s->x[i]), s->low, s->high);
-        error = f_add(error, weighted_error(absolute, fit, s->x[i], s->w[i], l));
+    for (const vf *x = s->x, *w = s->w; x < s->x + s->n; x += UNROLL, w += UNROLL) {
+        EACH(i, UNROLL) {
+            const vf l = nearest(unrounded(r, x[i]), s->low, s->high);
+            error = f_add(error, weighted_error(absolute, fit, x[i], w[i], l));
+        }
     }
     return error;
 }

@@ -13,7 +13,11 @@ NOINLINE void by_range(const pq_layout *f, range_method how, batch *b) {
     const vf scale = scale_for_range(f, how, absmax, min, max), multiplier = inverse(scale);
     b->scale = to_half(scale);
     b->offset = to_half(min);
-    for (int i = 0; i < f->size; i++) b->codes[i] = code_in_range(f, how.method, b->x[i], multiplier, min);
+    const vf *x = b->x;
+    vi *codes = b->codes;
+    const pq_layout format = *f; // a copy, which the stores cannot be thought to change
+    for (int i = 0; i < format.size; i++)
+        codes[i] = code_in_range(&format, how.method, x[i], multiplier, min);
 }
 
 INLINE void choose_mxfp4(const pq_layout *f, batch *b) {
@@ -94,5 +98,6 @@ NOINLINE void by_one_of_two(const pq_layout *f, const pq_rule *rule, batch *b) {
         takes_other = f_less(squared_error(f, &other, w), squared_error(f, b, w));
     }
     b->scale = i_select(takes_other, other.scale, b->scale);
-    ROLLED for (int i = 0; i < f->size; i++) b->codes[i] = i_select(takes_other, other_codes[i], b->codes[i]);
+    vi *codes = b->codes;
+    for (int i = 0, n = f->size; i < n; i++) codes[i] = i_select(takes_other, other_codes[i], codes[i]);
 }

@@ -2,7 +2,7 @@
 #pragma once
 #include "vector/basics.h"
 
-enum { BATCHES_AT_ONCE = 4 }; // so that their divisions overlap
+enum { BATCHES_AT_ONCE = 64 / LANES }; // so that their divisions overlap
 
 // LANES blocks, as float32.
 typedef struct {
