@@ -3,7 +3,7 @@
 #include "vector/unit.h"
 
 // A tile of packed panels decodes them anew, which is dear in most of these formats. So only one token goes
-// that way, which also halves the time that this file takes to compile.
+// that way, which also cuts the time that this file takes to compile.
 #undef PACKED_TILES
 #undef PACKED_SUPERBLOCK_TILES
 #define PACKED_TILES(X, f) X(packed, 2, 1, f) X(packed, 1, 1, f)
