@@ -50,9 +50,8 @@ def main() -> None:
             for name, words in {"pyquant": ours, tool: theirs}.items():
                 seconds[name, chunks], peak, printed = measure([*words, "--chunks", chunks], args.threads)
                 result = "".join(re.findall(r"[\d.]+ \+/?- [\d.]+", printed)[-1:])
-                print(
-                    f"{name:16} {chunks:3} chunks {seconds[name, chunks]:6.1f} s {peak / 1e6:6.0f} MB  {result}"
-                )
+                cost = f"{seconds[name, chunks]:6.1f} s {peak / 1e6:6.0f} MB"
+                print(f"{name:16} {chunks:3} chunks {cost}  {result}")
     times = {"whole process": [seconds[name, args.chunks] for name in ("pyquant", tool)]}
     if args.fewer:
         more = args.chunks - args.fewer

@@ -1,6 +1,7 @@
 """pyquant calibrate"""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,8 @@ def run(args: argparse.Namespace) -> int:
         check_not_among(
             args.output, args.text, *(p for p in inputs if p == model_path or p.suffix != ".gguf")
         )
+    if args.output is None and not (args.layers or args.json):
+        print("pyquant calibrate: without -o FILE, nothing will be saved", file=sys.stderr)
     import_transformers()
     from ..torch.bfloat16 import multiply_in_bfloat16
     from ..torch.loading import load_language_model, load_tokenizer, open_gguf

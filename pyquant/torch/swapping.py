@@ -146,6 +146,8 @@ def _is_inside(owner: Owner, name: str) -> bool:
 def _check_names(owners: Sequence[Owner], skip: Collection[str], *tables: Mapping[str, Any]) -> None:
     if isinstance(skip, str):
         raise TypeError(f"skip is a list of names, such as [{skip!r}]")
+    if not all(isinstance(table, Mapping) for table in tables):
+        raise TypeError("importance and scales map layer names to values, as calibrate(...).importance does")
     unknown = {name for table in tables for name in table} - {owner.name for owner in owners}
     unknown |= {name for name in skip if not any(_is_inside(owner, name) for owner in owners)}
     if unknown:
@@ -185,6 +187,8 @@ def quantize_model(
     everyone = [owner for owners in groups for owner in owners]
     if not groups:
         raise ValueError("the model has no linear layers, experts or embeddings to quantize")
+    if any(each.is_meta for each in model.parameters()):
+        raise ValueError("the model has parameters on the meta device, which hold no values; load them first")
     _check_names(everyone, skip, importance, activation_scales or {})
 
     formats: dict[str, str] = {}

@@ -89,6 +89,8 @@ def longest_context(model: Any) -> int:
 
 def cut_chunks(model: Any, text: Any, tokenizer: Any, context: int | None, chunks: int | None) -> Tensor:
     """The first `chunks` whole runs of `context` tokens, from a string, a file's `Path` or token ids."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch module, not {type(model).__name__}; load_model opens one")
     context = min(CONTEXT, longest_context(model)) if context is None else context
     if not 4 <= context <= longest_context(model):
         raise ValueError(f"context must be from 4 to the model's {longest_context(model)}, not {context}")
