@@ -95,7 +95,7 @@ def dot_float(rng: Generator, spec: Format) -> Cases:
 
 
 @dataclass
-class _Product:
+class _LinearCall:
     """One call of linear. Any of its first rows by any of its first tokens make a smaller one."""
 
     spec: Format
@@ -164,14 +164,14 @@ class _Product:
 def _linear(rng: Generator, spec: Format, int8: bool) -> Cases:
     float_types, biased = itertools.cycle(C_TYPES), itertools.cycle([True, False, True])
 
-    def product(w: Bytes, x: Array, static_scale: float = 0) -> _Product:
+    def product(w: Bytes, x: Array, static_scale: float = 0) -> _LinearCall:
         mode = lib.PQ_INT8_STATIC if static_scale else lib.PQ_INT8_PER_BLOCK
         float_type = next(float_types)
         bias = rng.normal(0, 1e-3, len(w)).astype(np.float32) if next(biased) else None
         x = model.narrow(x, float_type)
-        return _Product(spec, w, x, float_type, mode if int8 else lib.PQ_KEEP_FLOAT, static_scale, bias)
+        return _LinearCall(spec, w, x, float_type, mode if int8 else lib.PQ_KEEP_FLOAT, static_scale, bias)
 
-    def sized(rows: int, tokens: int, blocks: int, static_scale: float = 0) -> _Product:
+    def sized(rows: int, tokens: int, blocks: int, static_scale: float = 0) -> _LinearCall:
         x = inputs.activations(rng, tokens, blocks * spec.block_size)
         return product(inputs.finite_blocks(rng, spec, rows, blocks), x, static_scale)
 

@@ -172,13 +172,13 @@ class Planner:
         if is_output:
             eight_bits = anatomy.architecture == "falcon" or layout.columns % TYPES[base].block_size
             return "q8_0" if eight_bits else self.recipe.output, output_reason
-        position = self._position(name, layout)
+        facts = self._facts(name, layout)
         for when, kind in self.recipe.rules.get(role, self.recipe.other_roles):
-            if when.holds(position):
+            if when.holds(facts):
                 return kind, f"{role.replace('_', ' ') or 'other'} weights {when.description}"
         return base, _FILE_TYPE
 
-    def _position(self, name: str, layout: Layout) -> recipes.Position:
+    def _facts(self, name: str, layout: Layout) -> recipes.TensorFacts:
         """llama-quantize counts the tensors that its rules have seen, save where a layer may have several."""
         anatomy, role = self.anatomy, self.anatomy.roles[name]
         rank = seen = self._seen[role]
@@ -192,7 +192,7 @@ class Planner:
                 rank = anatomy.layers[name]
         is_stack = len(layout.shape) > 2 and layout.shape[-3] > 1
         facts = anatomy.architecture, anatomy.layer_count, anatomy.experts, anatomy.queries_per_key
-        return recipes.Position(rank, seen, total, is_stack, *facts, bool(self.matrix.names))
+        return recipes.TensorFacts(rank, seen, total, is_stack, *facts, bool(self.matrix.names))
 
     def importance(self, name: str, choice: Choice) -> Floats | None:
         """One checked row, or one per expert."""

@@ -33,7 +33,7 @@ def fitting_type(type: str, columns: int) -> str:
 # ---- The mixes
 
 
-class Position(NamedTuple):
+class TensorFacts(NamedTuple):
     """What a rule may ask about a tensor and its model."""
 
     rank: int  # among the tensors of its role, from 0; where a layer may have several, its layer
@@ -49,40 +49,47 @@ class Position(NamedTuple):
 
 class When(NamedTuple):
     description: str
-    holds: Callable[[Position], bool]
+    holds: Callable[[TensorFacts], bool]
 
     def __and__(self, other: "When") -> "When":
-        return When(f"{self.description} {other.description}", lambda p: self.holds(p) and other.holds(p))
+        return When(
+            f"{self.description} {other.description}", lambda facts: self.holds(facts) and other.holds(facts)
+        )
 
 
-def _is_70b(p: Position) -> bool:
-    if p.architecture in ("llama", "llama-embed"):
-        return p.layers == 80 and p.queries_per_key > 1 and p.experts != 8
-    return (p.architecture, p.layers) in (("qwen2", 80), ("deci", 80), ("olmo", 80), ("jais2", 68))
+def _is_70b(facts: TensorFacts) -> bool:
+    if facts.architecture in ("llama", "llama-embed"):
+        return facts.layers == 80 and facts.queries_per_key > 1 and facts.experts != 8
+    return (facts.architecture, facts.layers) in (("qwen2", 80), ("deci", 80), ("olmo", 80), ("jais2", 68))
 
 
-def _in_spread(p: Position) -> bool:
-    return not p.total // 8 <= p.rank < 7 * p.total // 8 or (p.rank - p.total // 8) % 3 == 2
+def _in_spread(facts: TensorFacts) -> bool:
+    return (
+        not facts.total // 8 <= facts.rank < 7 * facts.total // 8 or (facts.rank - facts.total // 8) % 3 == 2
+    )
 
 
-ALWAYS = When("in every layer", lambda p: True)
-FIRST_TWO = When("in the first two layers", lambda p: p.rank < 2)
-FIRST_FOUR = When("in the first four layers", lambda p: p.rank < 4)
-FIRST_8TH = When("in the first eighth of the layers", lambda p: p.rank < p.total // 8)
-FIRST_8TH_SEEN = When("in the first eighth", lambda p: p.seen < p.total // 8)
-MIDDLE = When("outside the outer eighths of the layers", lambda p: p.total // 8 <= p.rank < 7 * p.total // 8)
-FIRST_16TH = When("in the first sixteenth of the layers", lambda p: p.rank < p.total // 16)
+ALWAYS = When("in every layer", lambda facts: True)
+FIRST_TWO = When("in the first two layers", lambda facts: facts.rank < 2)
+FIRST_FOUR = When("in the first four layers", lambda facts: facts.rank < 4)
+FIRST_8TH = When("in the first eighth of the layers", lambda facts: facts.rank < facts.total // 8)
+FIRST_8TH_SEEN = When("in the first eighth", lambda facts: facts.seen < facts.total // 8)
+MIDDLE = When(
+    "outside the outer eighths of the layers",
+    lambda facts: facts.total // 8 <= facts.rank < 7 * facts.total // 8,
+)
+FIRST_16TH = When("in the first sixteenth of the layers", lambda facts: facts.rank < facts.total // 16)
 SPREAD = When("in the outer eighths of the layers and every third between", _in_spread)
-SHARED_KEYS = When("with four or more query heads to a key", lambda p: p.queries_per_key >= 4)
-FOUR_EXPERTS = When("with four or more experts", lambda p: p.experts >= 4)
-STACKED = When("of experts", lambda p: p.is_stack)
+SHARED_KEYS = When("with four or more query heads to a key", lambda facts: facts.queries_per_key >= 4)
+FOUR_EXPERTS = When("with four or more experts", lambda facts: facts.experts >= 4)
+STACKED = When("of experts", lambda facts: facts.is_stack)
 # Its attention has stacks of matrices that are not experts.
-BAILING = When("in BailingMoE 3", lambda p: p.architecture == "bailingmoe3")
-EIGHT_EXPERTS = When("with eight experts", lambda p: p.experts == 8)
-FALCON = When("in Falcon", lambda p: p.architecture == "falcon")
+BAILING = When("in BailingMoE 3", lambda facts: facts.architecture == "bailingmoe3")
+EIGHT_EXPERTS = When("with eight experts", lambda facts: facts.experts == 8)
+FALCON = When("in Falcon", lambda facts: facts.architecture == "falcon")
 SEVENTY_B = When("in a 70B model", _is_70b)
-IMPORTANCE = When("with an importance matrix", lambda p: p.has_importance)
-NO_IMPORTANCE = When("with no importance matrix", lambda p: not p.has_importance)
+IMPORTANCE = When("with an importance matrix", lambda facts: facts.has_importance)
+NO_IMPORTANCE = When("with no importance matrix", lambda facts: not facts.has_importance)
 
 Rules = list[tuple[When, str]]  # the first that holds gives the type
 
