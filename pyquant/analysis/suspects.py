@@ -174,8 +174,9 @@ class Suspects:
         if rounding is Rounding.PLAIN:
             wrong = errors > honest + np.minimum(honest, energy / 4)
         else:
-            # Importance can give up some groups of a block, but not most of them.
-            wrong = (sample.groups.error > 0.95 * sample.groups.energy).mean(axis=1) > 0.5
+            # Importance can give up a block's small groups, or a few large ones, but not both.
+            lost = sample.groups.error - 0.95 * sample.groups.energy
+            wrong = ((lost > 0).mean(axis=1) > 0.5) & (lost.sum(axis=1) > 0)
             wrong &= errors > _LOST * honest
             if wrong.any():
                 wrong[wrong] = errors[wrong] > self._lost * _usual_error(all_errors, groups[wrong], per_block)
