@@ -23,7 +23,7 @@ def check_deviations(deviations: float) -> float:
     return deviations
 
 
-class Batch(NamedTuple):
+class BatchSums(NamedTuple):
     """What one batch adds to the statistics. Any thread can measure it, and layers can share it."""
 
     rows: int
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     counts: Array
 
 
-def measure_batch(batch: Any) -> Batch:
+def measure_batch(batch: Any) -> BatchSums:
     x = np.require(convert(as_floats(batch, "batch"), FLOAT32), requirements=["C", "A"])
     if not x.ndim or not x.size:
         raise ValueError(f"a batch needs at least one row of values, not shape {x.shape}")
@@ -46,7 +46,7 @@ def measure_batch(batch: Any) -> Batch:
         raise ValueError("the batch holds a NaN or an infinity")
     mean, mean_abs, power = (sums.sum(axis=1) / x.size).tolist()
     std, std_abs = (math.sqrt(max(power - each**2, 0)) for each in (mean, mean_abs))
-    return Batch(rows, (largest, mean, std, mean_abs, std_abs), sums[2], counts)
+    return BatchSums(rows, (largest, mean, std, mean_abs, std_abs), sums[2], counts)
 
 
 class ActivationStats:
@@ -61,7 +61,7 @@ class ActivationStats:
     def update(self, batch: Any) -> None:
         self.add(measure_batch(batch))
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: BatchSums) -> None:
         columns = len(batch.square_sums)
         if self.rows and columns != len(self.square_sums):
             raise ValueError(f"this batch has {columns} columns; earlier ones had {len(self.square_sums)}")

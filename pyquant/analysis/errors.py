@@ -15,7 +15,7 @@ from ..core.errors import worst_value
 from ..core.registry import find_isa
 from ..core.threads import thread_count
 from .operands import CHUNK, Tensor, as_float64, as_operand, unravel
-from .scan import SCAN_NS, Source, Totals, chunk_pairs, cosine, in_range, ratio
+from .scan import SCAN_NS, NativeChunk, Totals, chunk_pairs, cosine, in_range, ratio
 
 MEASURES = ("rmse", "mse", "max_error", "p95", "median", "relative_rmse", "cosine")
 
@@ -124,7 +124,7 @@ def error_stats(x: Any, q: Any, *, threads: int | None = None) -> ErrorStats:
     for chunk in chunk_pairs(
         a, b, CHUNK if copied else 4 * CHUNK
     ):  # fewer chunks wake the threads less often
-        first, second = map(Source, chunk)
+        first, second = map(NativeChunk, chunk)
         start = totals.size
         totals.add(lib.pq_count_errors(isa, first.c, second.c, chunk[0].size, pointer, count), chunk[0].size)
         if totals.count < totals.size:

@@ -47,6 +47,8 @@ def as_operand(x: object, what: str) -> Operand:
         return LazyTensor(
             x.type, x.shape, lambda first, count: load(view(whole, (slice(first, first + count),)))
         )
+    if (blocks := getattr(x, "same_in_blocks", None)) is not None:  # a quantized weight of torch's
+        x = blocks
     if isinstance(x, QTensor | PackedTensor):
         return x.unpack() if isinstance(x, PackedTensor) else x
     array = as_array(x, what)

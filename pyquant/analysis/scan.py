@@ -44,7 +44,7 @@ class Totals:
         self.bytes_differ |= bool(chunk.bytes_differ)
 
 
-class Source:
+class NativeChunk:
     """A chunk as C reads it."""
 
     def __init__(self, x: Tensor) -> None:
@@ -78,7 +78,7 @@ def judge(
     rows, pieces = a.size // columns, max(1, columns // lib.PQ_PIECE)
     errors, verdicts = np.empty(rows * pieces), np.empty(rows * pieces, np.uint8)
     outputs = ffi.from_buffer("double[]", errors), ffi.from_buffer("uint8_t[]", verdicts)
-    x, y, count = Source(a), Source(b), thread_count(threads, a.size * SCAN_NS)
+    x, y, count = NativeChunk(a), NativeChunk(b), thread_count(threads, a.size * SCAN_NS)
     groups = ffi.NULL
     if group_sums is not None:
         planes = [ffi.from_buffer("float[]", plane) for plane in group_sums]

@@ -89,6 +89,8 @@ def _print_summary(seen: Any, args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_deviations(args.deviations)
+    if args.output is None and not (args.layers or args.json):  # before a run that may take hours
+        print("Warning: without -o FILE, nothing will be saved", file=sys.stderr)
     if args.output is not None:
         model_path = Path(args.model)
         inputs = model_path.iterdir() if model_path.is_dir() else [model_path]

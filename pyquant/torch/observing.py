@@ -15,7 +15,7 @@ from ..analysis.activations import (
     DEVIATIONS,
     STATISTICS,
     ActivationStats,
-    Batch,
+    BatchSums,
     check_deviations,
     measure_batch,
 )
@@ -123,8 +123,8 @@ class _Watcher(threading.local):
     """Collects what the chunk that this thread is running gives to each matrix."""
 
     def __init__(self) -> None:
-        self.seen: list[tuple[str, Batch | SquareSums]] = []
-        self._last: tuple[Tensor, int, Batch] | None = None
+        self.seen: list[tuple[str, BatchSums | SquareSums]] = []
+        self._last: tuple[Tensor, int, BatchSums] | None = None
 
     def layer(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0]
@@ -148,7 +148,7 @@ class _Watcher(threading.local):
         counts = torch.bincount(ids.flatten(), minlength=count)
         self.seen.append((f"{path}.{parameter}", SquareSums(sums.numpy(), counts.numpy())))
 
-    def take(self) -> list[tuple[str, Batch | SquareSums]]:
+    def take(self) -> list[tuple[str, BatchSums | SquareSums]]:
         seen, self.seen, self._last = self.seen, [], None
         return seen
 
@@ -199,18 +199,18 @@ def calibrate(
     workers = count_workers([model], rows)
     with _watching(model) as watcher:
 
-        def run(row: Tensor) -> list[tuple[str, Batch | SquareSums]]:
+        def run(row: Tensor) -> list[tuple[str, BatchSums | SquareSums]]:
             forward(model, row)
             return watcher.take()
 
         for done, seen in enumerate(map_chunks(run, rows, [model], workers), 1):
             for name, each in seen:
-                if isinstance(each, Batch) and name not in routers:
+                if isinstance(each, BatchSums) and name not in routers:
                     if name not in result.layers:
                         result.layers[name] = ActivationStats()
                     result.layers[name].add(each)
                     continue
-                if isinstance(each, Batch):
+                if isinstance(each, BatchSums):
                     each = SquareSums(each.square_sums[None], np.array([each.rows]))
                 totals = result.routers if name in routers else result.experts
                 totals[name] = SquareSums._make(map(np.add, each, totals.get(name, (0, 0))))

@@ -83,6 +83,11 @@ class QuantizedWeight(Tensor):
         return as_quantized(self.blocks, self.encoding.format, self.encoding.layout)
 
     @property
+    def same_in_blocks(self) -> Quantized | None:
+        """`quantized`, if it has this tensor's own values. `compare` then judges it by its format."""
+        return None if self.encoding.is_transposed or self.encoding.multiplier != 1 else self.quantized
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         return self.blocks.nbytes
 

@@ -283,3 +283,12 @@ def test_models_saved_by_the_first_release_load(name):
     torch.testing.assert_close(
         actual, load_file(RELEASED / "outputs.safetensors")[name], atol=1e-3, rtol=1e-3
     )
+
+
+def test_compare_judges_a_quantized_weight_by_its_format():
+    layer = nn.Linear(256, 64)
+    floats = layer.weight.detach().clone()
+    weight = quantize_model(layer, "q4_0").weight
+    report = pyquant.compare(floats, weight)
+    assert report.ok and report.actual.type == "q4_0"
+    assert not pyquant.compare(2 * floats, weight).ok
