@@ -19,7 +19,7 @@ import pyquant
 from pyquant import QTensor
 from pyquant._native import ffi, lib
 from pyquant.core.arrays import FLOAT32, UINT8, Array, empty
-from pyquant.core.registry import FORMATS, find_isa
+from pyquant.core.registry import FORMATS, activation_format_for, find_isa
 
 from . import ggml, machine, rivals
 from .machine import Run
@@ -126,7 +126,7 @@ def dot(case: Case) -> Contest:
     """Both sides in a C loop. Ours goes through dispatch on each call; ggml's kernel is called directly."""
     a = weights(case.format, case.shape)[:1]
     x = floats(1, a.size, seed=1) + pyquant.dequantize(a)  # correlated, so that the sum does not cancel
-    b = pyquant.quantize(x, "q8_0")
+    b = pyquant.quantize(x, (activation_format_for(a._spec) or FORMATS["q8_0"]).name)
     kernel, row, row_format = ggml.load(case.build).dot_kernel(case.format, x)
     pointers = ffi.addressof(lib, "pq_dot"), a._describe(), b._describe()
     our_dot, *matrices = (int(ffi.cast("uintptr_t", pointer)) for pointer in pointers)

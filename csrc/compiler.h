@@ -75,3 +75,12 @@ DEFINE_UNALIGNED(u32, uint32_t)
 DEFINE_UNALIGNED(u64, uint64_t)
 DEFINE_UNALIGNED(f32, float)
 DEFINE_UNALIGNED(f64, double)
+
+// The 16-bit numbers at p + at[0] to p + at[3], joined with the first lowest. Neighbours share a load.
+INLINE uint64_t read_four_u16(const uint8_t *p, const int at[4]) {
+    if (at[1] == at[0] + 2 && at[3] == at[2] + 2)
+        return read_u32(p + at[0]) | (uint64_t)read_u32(p + at[2]) << 32;
+    uint64_t joined = 0;
+    EACH(i, 4) joined |= (uint64_t)read_u16(p + at[i]) << 16 * i;
+    return joined;
+}

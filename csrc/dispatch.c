@@ -121,6 +121,7 @@ pq_format_info pq_describe_format(int format) {
                             .has_offset = has_offset(f),
                             .has_sub_scales = has_sub_scales(f),
                             .codebook_size = f->grid ? 2 * GRID_SIGN : top_of(f->codes) + 1,
+                            .is_for_activations = is_activation_format(format),
                             .has_grid = f->grid != NULL,
                             .needs_importance = f->grid && f->grid->search.needs_importance};
 }

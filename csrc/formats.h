@@ -20,10 +20,12 @@
 #define PQ_GRID_FORMATS(X) X(iq1_s) X(iq1_m) X(iq2_xxs) X(iq2_xs) X(iq2_s) X(iq3_xxs) X(iq3_s)
 #define PQ_DIRECT_FORMATS(X) X(tq1_0) X(tq2_0) X(q1_0) X(nvfp4)
 #define PQ_FORMATS(X) PQ_PLANE_FORMATS(X) PQ_GRID_FORMATS(X) PQ_DIRECT_FORMATS(X)
+// These are for a row of activations, and never for weights. Each brings sums of its codes.
+#define PQ_ACTIVATION_FORMATS(X) X(q8_1) X(q8_k)
 // clang-format on
 
 #define FORMAT_ID(name) PQ_##name,
-typedef enum { PQ_FORMATS(FORMAT_ID) PQ_FORMAT_COUNT } pq_format;
+typedef enum { PQ_FORMATS(FORMAT_ID) PQ_ACTIVATION_FORMATS(FORMAT_ID) PQ_FORMAT_COUNT } pq_format;
 
 // The vector kernels decode a grid format's blocks to one of these layouts of bit planes, and then treat them
 // as any other. They follow the formats in pq_layouts, and are never stored.
@@ -38,6 +40,11 @@ enum {
     SLICE = 32,            // weights that the vector kernels unpack at a time
     NOT_IN_GGML = -1,
 };
+
+// q8_1 is | float16 scale | float16 sum of the block's values | 32 signed codes |
+// q8_k is | float32 scale | 256 signed codes | the int16 sum of each 16 codes |
+enum { Q8_1_SUM_AT = 2, Q8_1_CODES_AT = 4, Q8_1_BYTES = 36 };
+enum { Q8_K_CODES_AT = 4, Q8_K_SUMS_AT = 260, Q8_K_BYTES = 292 };
 
 // 6 times the halfway point between nvfp4's largest scale and the next: beyond it, weights would be clipped.
 #define TOO_LARGE_FOR_NVFP4 (6 * 464.0f)
@@ -256,6 +263,14 @@ static const pq_layout pq_layouts[PQ_LAYOUT_COUNT] = {
         .scales = {.type = SCALE_UE4M3, .at = 0},
         .codes = {.low = {.at = 4, .bits = 4, .run = 8}}, .codebook = fp4_codebook,
         .quantizer = QUANTIZER_NVFP4},
+    [PQ_q8_1] = {
+        .name = "q8_1", .ggml_type = 9, .size = 32, .bytes = Q8_1_BYTES, .group = 32,
+        .scales = {.type = SCALE_FLOAT16, .at = 0},
+        .codes = {.low = {.at = Q8_1_CODES_AT, .bits = 8, .run = 32}, .zero_point = 128}},
+    [PQ_q8_k] = {
+        .name = "q8_k", .ggml_type = 15, .size = 256, .bytes = Q8_K_BYTES, .group = 256,
+        .scales = {.type = SCALE_FLOAT32, .at = 0},
+        .codes = {.low = {.at = Q8_K_CODES_AT, .bits = 8, .run = 256}, .zero_point = 128}},
     [PQ_iq1_32] = DECODED_GRID(32, iq1_codebook),
     [PQ_iq1_16] = DECODED_GRID(16, iq1_codebook),
     [PQ_iq2_32] = DECODED_GRID(32, iq2_codebook),
@@ -265,6 +280,7 @@ static const pq_layout pq_layouts[PQ_LAYOUT_COUNT] = {
 };
 // clang-format on
 
+INLINE bool is_activation_format(int format) { return format == PQ_q8_1 || format == PQ_q8_k; }
 INLINE int bits_of(pq_numbers n) { return n.low.bits + n.high.bits; }
 INLINE int top_of(pq_numbers n) { return (1 << bits_of(n)) - 1; }
 INLINE bool has_offset(const pq_layout *f) { return f->scales.offset_at != 0; }

@@ -8,11 +8,14 @@
 #include "linear/microkernel.h"
 
 #define NO_BLOCK SIZE_MAX
+enum { FLOAT_ROW = -1 }; // in place of a row's format
 
 INLINE size_t dtype_bytes(pq_dtype dtype) { return dtype == PQ_FLOAT64 ? 8 : dtype == PQ_FLOAT32 ? 4 : 2; }
 
 enum { PREFETCH_BYTES = 8192 }; // to have on their way from memory, over all streams
 
+// If b is blocks, the rows have at least SHORTEST_DOT columns.
+enum { SHORTEST_DOT = 128 };
 typedef double pq_dot_kernel(const uint8_t *a, const uint8_t *b, size_t columns);
 
 typedef struct {
@@ -23,6 +26,8 @@ typedef struct {
     void (*dequantize)(const uint8_t *data, size_t blocks, float *out);
     // One row times q8_0 blocks, blocks of its own format, or floats.
     pq_dot_kernel *dot_q8_0, *dot_self, *dot_float;
+    // The same for rows that bring their sums. Where these or dot_self are NULL, pq_dot decodes that row.
+    pq_dot_kernel *dot_q8_1, *dot_q8_k;
     // Kernels that only work together are set together. All are empty for scalar, which has no panels.
     pq_packer packer;
     pq_matvec matvec;
@@ -49,6 +54,8 @@ typedef struct {
     pq_common_kernels common; // the operations that have no format
     pq_format_kernels formats[PQ_FORMAT_COUNT];
 } pq_kernels;
+
+INLINE bool takes_q8_1(const pq_layout *f) { return has_offset(f) && f->size == SLICE; }
 
 typedef void pq_overlay(pq_kernels *table);
 pq_overlay pq_overlay_scalar;

@@ -23,6 +23,7 @@ typedef struct {
     int has_offset, has_sub_scales;
     int has_grid; // stores codewords of several weights, and a code is only what a weight decodes to
     int needs_importance;
+    int is_for_activations; // only a row for pq_dot, and never weights
 } pq_format_info;
 
 int pq_format_count(void);
@@ -104,7 +105,7 @@ typedef struct {
     int packed_lanes; // 0 for ggml's layout, or the pq_pack_lanes of the ISA that packed it
 } pq_matrix;
 
-// `a` is one row. `b` is as long, in q8_0 or in a's format. These return NaN where that is not so.
+// `a` is one row. `b` is as long, in q8_0, q8_1, q8_k or a's format. These return NaN where that is not so.
 double pq_dot(int isa, const pq_matrix *a, const pq_matrix *b);
 double pq_dot_float(int isa, const pq_matrix *a, const void *b);
 // The same for floats of another type, which it converts a piece at a time.

@@ -39,7 +39,8 @@ int main(int count, char **words) {
     while (one_token->tokens > 1) one_token++;
     const int columns = atoi(words[2]);
     const char *kernel = words[1];
-    if (!strcmp(kernel, "pq dot")) ours->dot_q8_0(zeros, zeros, columns);
+    pq_dot_kernel *dot = ours->dot_q8_k ? ours->dot_q8_k : ours->dot_q8_1 ? ours->dot_q8_1 : ours->dot_q8_0;
+    if (!strcmp(kernel, "pq dot")) dot(zeros, zeros, columns);
     if (!strcmp(kernel, "pq one token")) run_tiles(one_token, 1, columns);
     if (!strcmp(kernel, "pq batch")) run_tiles(ours->int8_gemm.int8_panel_microkernels, TOKENS, columns);
     if (!strcmp(kernel, "ggml dot")) GGML_DOT(columns, y[0], 0, zeros, 0, zeros, 0, 1);

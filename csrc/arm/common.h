@@ -42,6 +42,11 @@ INLINE vi i_load_signed_bytes(const uint8_t *p) {
     return (vi)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)(float32x2_t){read_f32(p), 0})));
 }
 
+INLINE vi w_dot(vi a, vi b) {
+    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return (vi)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
 INLINE vi b_min(vi a, vi b) { return (vi)vminq_u8((uint8x16_t)a, (uint8x16_t)b); }
 INLINE vi b_shuffle(vi table, vi index) { return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)index); }
 INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
@@ -66,11 +71,10 @@ INLINE vh h_from_float(vf v) { return (vh)vcvt_f16_f32(v); }
 
 // Joins the numbers in an integer register: loading into a lane would use the vector pipes, which bound a
 // dot.
-INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
+INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
+    (void)limit;
     if (at[0] == at[LANES - 1]) return vdup_n_u16(read_u16(p + at[0]));
-    uint64_t joined = 0;
-    EACH(i, LANES) joined |= (uint64_t)read_u16(p + at[i]) << 16 * i;
-    return vcreate_u16(joined);
+    return vcreate_u16(read_four_u16(p, at));
 }
 
 INLINE vi low_halves(vi a, vi b) { return (vi)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b); }

@@ -37,6 +37,8 @@ INLINE vi i_load_signed_bytes(const uint8_t *p) {
     return (vi)vec_unpackh(vec_unpackh((__vector signed char)i_set(read_u32(p))));
 }
 
+INLINE vi w_dot(vi a, vi b) { return (vi)vec_msum((__vector short)a, (__vector short)b, (vs){0}); }
+
 INLINE vi b_min(vi a, vi b) { return (vi)vec_min((vb)a, (vb)b); }
 INLINE vi b_shuffle(vi table, vi index) { return vec_perm(table, table, (vb)index); }
 INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
@@ -63,7 +65,8 @@ INLINE vh h_load(const uint8_t *p) {
 INLINE void h_store(uint8_t *p, vh v) { write_u64(p, ((__vector unsigned long long)vec_pack(v, v))[0]); }
 INLINE vi h_widen(vh v) { return v; }
 INLINE vh h_narrow(vi v) { return v; }
-INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
+INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
+    (void)limit;
     return (vh){read_u16(p + at[0]), read_u16(p + at[1]), read_u16(p + at[2]), read_u16(p + at[3])};
 }
 

@@ -57,6 +57,10 @@ static bool holds(int format, size_t bytes, size_t columns) {
     return !(columns & (f->size - 1)) && bytes * f->size == columns * f->bytes;
 }
 
+static int row_format(size_t bytes, size_t columns) {
+    return holds(PQ_q8_0, bytes, columns) ? PQ_q8_0 : holds(PQ_q8_k, bytes, columns) ? PQ_q8_k : PQ_q8_1;
+}
+
 static double dot_rows(int isa, const pq_matrix *a, int b_format, const row_view *b) {
     if (b->is_blocks) return pq_dot(isa, a, &(pq_matrix){b->data, 1, a->columns, b_format, 0});
     return b->dtype == PQ_FLOAT32 ? pq_dot_float(isa, a, b->data)
@@ -64,7 +68,7 @@ static double dot_rows(int isa, const pq_matrix *a, int b_format, const row_view
 }
 
 // dot(isa, a_format, a, b_format, b). Where b_format is NO_FORMAT, b is floats, or raw bytes whose number
-// says whether they are in a's format or in q8_0.
+// says which format they are in.
 static PyObject *dot(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     row_view a, b;
@@ -73,7 +77,8 @@ static PyObject *dot(PyObject *module, PyObject *const *args, Py_ssize_t count) 
     int b_format = (int)PyLong_AsLong(args[3]);
     const pq_layout *f = &pq_layouts[format];
     const pq_matrix row = {a.data, 1, a.length / f->bytes * f->size, format, 0};
-    if (b.is_blocks && b_format == NO_FORMAT) b_format = a.length == b.length ? format : PQ_q8_0;
+    if (b.is_blocks && b_format == NO_FORMAT)
+        b_format = a.length == b.length ? format : row_format(b.length, row.columns);
     const bool b_fits = b.is_blocks ? holds(b_format, b.length, row.columns) : b.length == row.columns;
     if (!b_fits || !holds(format, a.length, row.columns)) Py_RETURN_NONE;
 

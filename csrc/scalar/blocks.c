@@ -244,7 +244,10 @@ INLINE void walk(int format, cursor c, pq_fields *fields) {
 
 void pq_read_block(int format, const uint8_t *block, pq_fields *fields) {
     memset(fields, 0, offsetof(pq_fields, codes) + pq_layouts[format].size);
-    walk(format, (cursor){true, block, NULL}, fields);
+    if (is_activation_format(format))
+        pq_read_activation_block(format, block, fields);
+    else
+        walk(format, (cursor){true, block, NULL}, fields);
 }
 
 void pq_write_block(int format, const pq_fields *fields, uint8_t *block) {

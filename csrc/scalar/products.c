@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 float pq_group_scale(const pq_layout *f, const pq_fields *block, int group) {
+    if (f->scales.type == SCALE_FLOAT32) return block->float32_scale;
     if (has_e8m0_scale(f)) return ldexpf(1, block->scale - 128);
     if (has_ue4m3_scales(f)) return pq_from_ue4m3(block->sub_scales[group]);
     const float scale = pq_from_half(block->scale);

@@ -9,6 +9,7 @@
 // taken off.
 typedef struct {
     uint16_t scale, offset;
+    float float32_scale; // q8_k's
     uint8_t sub_scales[MAX_GROUPS], sub_offsets[MAX_GROUPS];
     uint8_t codes[MAX_BLOCK];
 } pq_fields;
@@ -16,6 +17,12 @@ typedef struct {
 // blocks.c
 void pq_read_block(int format, const uint8_t *block, pq_fields *fields);
 void pq_write_block(int format, const pq_fields *fields, uint8_t *block);
+
+// activation_blocks.c. A quantizer returns whether its block's scales are finite.
+void pq_read_activation_block(int format, const uint8_t *block, pq_fields *fields);
+bool pq_quantize_q8_1_block(const float *x, uint8_t *block);
+bool pq_quantize_q8_k_block(const float *x, uint8_t *block);
+double pq_reference_dot_q8_1(int format, const uint8_t *a, const uint8_t *b, size_t columns);
 
 // floats.c
 float pq_from_half(uint16_t half);
@@ -48,7 +55,6 @@ float pq_group_scale(const pq_layout *f, const pq_fields *block, int group);
 float pq_group_offset(const pq_layout *f, const pq_fields *block, int group);
 void pq_reference_dequantize(int format, const uint8_t *data, size_t blocks, float *out);
 double pq_reference_dot(int format, const uint8_t *a, int b_format, const uint8_t *b, size_t columns);
-enum { FLOAT_ROW = -1 }; // a b_format
 int pq_reference_linear(const pq_matrix *w, const void *x, pq_dtype dtype, size_t tokens,
                         pq_activations activations, float static_scale, const float *bias, float *y,
                         int threads);

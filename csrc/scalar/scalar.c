@@ -17,6 +17,8 @@ static float mean_square(const uint8_t *row, pq_dtype dtype, size_t columns) {
 static bool quantize_block(int format, const pq_rule *rule, const float *x, const float *importance,
                            float row_power, uint8_t *out) {
     const pq_layout *f = &pq_layouts[format];
+    if (format == PQ_q8_1) return pq_quantize_q8_1_block(x, out);
+    if (format == PQ_q8_k) return pq_quantize_q8_k_block(x, out);
     if (f->grid) {
         pq_grid_fields fields;
         pq_choose_grid_fields(f->grid, rule->method, x, importance, &fields);
@@ -32,7 +34,9 @@ static bool quantize_block(int format, const pq_rule *rule, const float *x, cons
 static size_t quantize(int format, const pq_rule *rule, const uint8_t *source, pq_dtype dtype, size_t rows,
                        size_t columns, uint8_t *out) {
     const pq_layout *f = &pq_layouts[format];
-    const float limit = has_e8m0_scale(f) ? INFINITY : has_ue4m3_scales(f) ? TOO_LARGE_FOR_NVFP4 : TOO_LARGE;
+    const float limit = has_e8m0_scale(f) || format == PQ_q8_k ? INFINITY
+                        : has_ue4m3_scales(f)                  ? TOO_LARGE_FOR_NVFP4
+                                                               : TOO_LARGE;
     size_t index = 0;
     for (size_t row = 0; row < rows; row++) {
         const float row_power = rule->importance ? mean_square(source, dtype, columns) : 0;
@@ -72,6 +76,14 @@ static size_t quantize(int format, const pq_rule *rule, const uint8_t *source, p
                                                     .dot_float = pq_dot_##name##_float_scalar};
 
 PQ_FORMATS(DEFINE_KERNELS)
+PQ_ACTIVATION_FORMATS(DEFINE_KERNELS)
+
+static double pq_dot_q4_1_q8_1_scalar(const uint8_t *a, const uint8_t *b, size_t columns) {
+    return pq_reference_dot_q8_1(PQ_q4_1, a, b, columns);
+}
+static double pq_dot_q5_1_q8_1_scalar(const uint8_t *a, const uint8_t *b, size_t columns) {
+    return pq_reference_dot_q8_1(PQ_q5_1, a, b, columns);
+}
 
 // No panels and no microkernels: pq_linear hands this ISA's work to pq_reference_linear.
 void pq_overlay_scalar(pq_kernels *table) {
@@ -81,4 +93,7 @@ void pq_overlay_scalar(pq_kernels *table) {
                                         .attention = pq_attention_scalar,
                                         .gptq = pq_gptq_scalar};
     PQ_FORMATS(SET_KERNELS)
+    PQ_ACTIVATION_FORMATS(SET_KERNELS)
+    table->formats[PQ_q4_1].dot_q8_1 = pq_dot_q4_1_q8_1_scalar;
+    table->formats[PQ_q5_1].dot_q8_1 = pq_dot_q5_1_q8_1_scalar;
 }

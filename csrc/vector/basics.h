@@ -17,6 +17,9 @@
 #ifndef HAS_16_BIT_SUMS
 #define HAS_16_BIT_SUMS 0
 #endif
+#ifndef HAS_PAIR_PRODUCTS
+#define HAS_PAIR_PRODUCTS 0
+#endif
 #ifndef FLOAT_SUM_START
 #define FLOAT_SUM_START 0
 #endif
@@ -24,6 +27,7 @@
 #if !HAS_16_BIT_SUMS
 INLINE vi sums_times(sums s, int factor) { return i_mul(sums_total(s), i_set(factor)); }
 INLINE sums sums_resume(vi start) { return sums_start(start); }
+INLINE vi sums_difference(sums a, sums b) { return i_sub(sums_total(a), sums_total(b)); }
 #endif
 
 #define ALL_LANES ((1u << LANES) - 1)
@@ -70,11 +74,11 @@ INLINE vf inverse(vf scale) {
     return f_select(f_is_finite(v), v, f_zero());
 }
 
-// mxfp4's scale, 2^(exponent - 128). The two smallest are subnormal.
+// mxfp4's scale, 2^(exponent - 128). The two smallest are subnormal, and only for them is that the larger.
 INLINE vf power_of_two(vi exponent) {
     const vi subnormal = i_left(i_add(exponent, i_set(1)), 21),
              normal = i_left(i_sub(exponent, i_set(1)), 23);
-    return f_from_bits(i_select(f_less(f_from_int(exponent), f_set(2)), subnormal, normal));
+    return f_from_bits(i_max(subnormal, normal));
 }
 
 // The codebook of `f` plus `zero_point`, in every 128-bit lane, for b_shuffle.
@@ -102,17 +106,21 @@ INLINE vi with_zero_point(const pq_layout *f, vi codes, int zero_point) {
 }
 
 // Four vectors of LANES_128 slices each, with four partial sums a slice -> one whole sum a lane.
+// Lane j of 128-bit lane q has the sum from 128-bit lane q of parts[j].
 INLINE vi slice_sums(const vi parts[4], int largest) {
     const vi pairs[2] = {l128_add_pairs(parts[0], parts[1], largest),
                          l128_add_pairs(parts[2], parts[3], largest)};
-    return l128_interleave(l128_add_pairs(pairs[0], pairs[1], 2 * largest));
+    return l128_add_pairs(pairs[0], pairs[1], 2 * largest);
 }
 
 // The sum of w times x over `count` vectors.
-INLINE vi products(const vi *w, const vi *x, int count, int max_code) {
+INLINE sums sum_of(const vi *w, const vi *x, int count, int max_code) {
     sums s = sums_start(i_set(0));
     EACH(i, count) s = sums_add(s, w[i], x[i], i, max_code);
-    return sums_total(s);
+    return s;
+}
+INLINE vi products(const vi *w, const vi *x, int count, int max_code) {
+    return sums_total(sum_of(w, x, count, max_code));
 }
 
 INLINE vf load_floats(const uint8_t *p, pq_dtype dtype) {

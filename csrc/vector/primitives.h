@@ -51,16 +51,22 @@
 //   h_load  h_store
 //   h_widen  h_narrow                     to and from lanes that hold 0..65535
 //   h_to_float  h_from_float              float16, rounded to nearest even
-//   h_gather(p, at)                       number i from p + at[i]; may read anywhere in those numbers' blocks
+//   h_gather(p, at, limit)                number i from p + at[i]; may read anywhere below p + limit
+//
+// ---- Signed 16-bit words, two to a lane
+//   w_sub  w_right_signed
+//   w_dot(a, b)                           in each lane, the sum of its two words' products
 //
 // ---- 128-bit lanes
 //   l128_load(p, stride)                  128-bit lane j from p + j * stride; the stride varies at run time
 //   l128_store(p, stride, v)              the reverse
 //   l128_gather(p, at, limit)             128-bit lane j from p + at[j]; may read anywhere below p + limit
-//   l128_gather_pairs(p, at, pair)        the same for pair[0], and from 16 bytes further on for pair[1]
+//   l128_load_pairs(p, at, v[2])          32 bytes from each p + at[j], one after another across both vectors
+//   l128_unzip(v[2])                      the even 128-bit lanes of the two go to v[0], and the odd ones to v[1]
 //   l128_transpose(v[4])                  within each 128-bit lane, lane j of v[i] swaps with lane i of v[j]
 //   l128_swap(v[LANES_128])               128-bit lane j of v[i] swaps with 128-bit lane i of v[j]
 //   l128_interleave(v)                    | a0 a1 a2 a3 | b0 b1 b2 b3 |  ->  | a0 b0 a1 b1 | a2 b2 a3 b3 |
+//   l128_alternate(a, b, first)           of floats: | a0 a2 b0 b2 | in each, or | a1 a3 b1 b3 | if `first` is 1
 //   l128_add_pairs(a, b, largest)         | a0+a1 a2+a3 b0+b1 b2+b3 | in each; no input exceeds `largest` in size
 //
 // ---- Sums of byte products. In each lane, a step adds w's four bytes times x's four signed bytes.
@@ -85,9 +91,14 @@
 //   HAS_ROTATE                            i_right_each rotates, and takes negative counts
 //   HAS_FLOAT_LOOK_UP                     f_look_up(table, index) gives lane index % 16 of `table`
 //   FLOAT_SUM_START                       the bits of 1.5 * 2^23: a sum that starts there is a float as it stands
+//   HAS_PAIR_PRODUCTS                     there are these three, even if sums_add does not use them:
+//       b_pair_products(a, b)             each word is a's two unsigned bytes times b's signed ones, saturated
+//       b_abs  b_times_sign(v, of)        the second negates v where `of` is negative; any value where it is 0
 //   HAS_16_BIT_SUMS                       a lane sums in two 16-bit halves, which may wrap on the way. Then:
 //       sums_times(s, factor)             each half times `factor`, not widened
 //       sums_resume(vi)                   a sum that starts from such halves
+//       sums_difference(a, b)             the total of a less that of b, if each half's difference fits
+//       b_min_signed  b_any_equal         the second gives one bool
 //
 // clang-format on
 

@@ -35,6 +35,10 @@ INLINE vi i_left(vi v, int n) { return MM(slli_epi32)(v, n); }
 INLINE vi i_right(vi v, int n) { return MM(srli_epi32)(v, n); }
 INLINE vi i_right_signed(vi v, int n) { return MM(srai_epi32)(v, n); }
 
+INLINE vi w_sub(vi a, vi b) { return MM(sub_epi16)(a, b); }
+INLINE vi w_right_signed(vi v, int n) { return MM(srai_epi16)(v, n); }
+INLINE vi w_dot(vi a, vi b) { return MM(madd_epi16)(a, b); }
+
 INLINE vi b_sub(vi a, vi b) { return MM(sub_epi8)(a, b); }
 INLINE vi b_min(vi a, vi b) { return MM(min_epu8)(a, b); }
 INLINE vi b_field(vi v, int shift, int bits) {
@@ -50,7 +54,12 @@ INLINE vi b_narrow_signed(vi a, vi b, vi c, vi d) {
     return MM(packs_epi16)(MM(packs_epi32)(a, b), MM(packs_epi32)(c, d));
 }
 
+#define HAS_PAIR_PRODUCTS 1
+INLINE vi b_pair_products(vi a, vi b) { return MM(maddubs_epi16)(a, b); }
+INLINE vi b_abs(vi v) { return MM(abs_epi8)(v); }
+
 #ifndef HAS_MASK_REGISTERS
+INLINE vi b_times_sign(vi v, vi of) { return MM(sign_epi8)(v, of); }
 INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
     // psignb gives 0 where the bit is clear. It negates where the bit is the top one, so that is done twice.
     return i_or(v, MM(sign_epi8)(MM(sign_epi8)(value, bit), i_and(bytes, bit)));
@@ -74,18 +83,22 @@ INLINE void l128_transpose(vi v[4]) {
     v[3] = MM(unpackhi_epi64)(ab23, cd23);
 }
 
+INLINE vf l128_alternate(vf a, vf b, int first) {
+    return first ? MM(shuffle_ps)(a, b, 0xdd) : MM(shuffle_ps)(a, b, 0x88);
+}
+
 INLINE vi l128_add_pairs(vi a, vi b, int largest) {
     if (largest <= INT16_MAX) return MM(madd_epi16)(MM(packs_epi32)(a, b), MM(set1_epi16)(1));
     const vf x = f_from_bits(a), y = f_from_bits(b);
-    return i_add(f_bits(MM(shuffle_ps)(x, y, 0x88)), f_bits(MM(shuffle_ps)(x, y, 0xdd)));
+    return i_add(f_bits(l128_alternate(x, y, 0)), f_bits(l128_alternate(x, y, 1)));
 }
 
 // Joins 16-bit numbers in integer registers, which leaves the vector units to the products. Those loads also
 // run ahead of the vector ones, and so fetch their cache lines early.
 INLINE __m128i gather_four(const uint8_t *p, const int at[4]) {
     if (at[0] == at[3]) return _mm_set1_epi16((short)read_u16(p + at[0]));
-    uint64_t joined = 0;
-    EACH(i, 4) joined |= (uint64_t)read_u16(p + at[i]) << 16 * i;
+    if (at[1] == at[0] + 2 && at[2] == at[0]) return _mm_set1_epi32((int)read_u32(p + at[0]));
+    uint64_t joined = read_four_u16(p, at);
     OPAQUE(joined, "r");
     return _mm_cvtsi64_si128((long long)joined);
 }

@@ -16,6 +16,7 @@ INLINE float sum_of_four(__m128 v) {
     return _mm_cvtss_f32(_mm_add_ss(v, _mm_movehdup_ps(v)));
 }
 
-INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
+INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
+    (void)limit;
     return LANES == 4 ? gather_four(p, at) : gather_eight(p, at);
 }

@@ -60,6 +60,11 @@ INLINE sums sums_start(vi start) { return (sums){start, i_set(0)}; }
 INLINE sums sums_resume(vi start) { return (sums){i_set(0), start}; }
 INLINE vi sums_times(sums s, int factor) { return MM(mullo_epi16)(s.narrow, MM(set1_epi16)((short)factor)); }
 INLINE vi sums_total(sums s) { return i_add(s.wide, MM(madd_epi16)(s.narrow, MM(set1_epi16)(1))); }
+INLINE vi sums_difference(sums a, sums b) {
+    return sums_total((sums){i_sub(a.wide, b.wide), w_sub(a.narrow, b.narrow)});
+}
+INLINE bool b_any_equal(vi a, vi b) { return MM(movemask_epi8)(MM(cmpeq_epi8)(a, b)); }
+INLINE vi b_min_signed(vi a, vi b) { return MM(min_epi8)(a, b); }
 INLINE sums sums_add(sums s, vi w, vi x, int step, int max_code) {
     if (max_code == ANY_BYTES) {
         // w is its low 7 bits less its top bit. A pair can reach +32768, so it is formed negated.

@@ -63,9 +63,10 @@ INLINE void l128_swap(vi v[LANES_128]) {
     v[0] = firsts;
 }
 
-INLINE void l128_gather_pairs(const uint8_t *p, const int at[LANES_128], vi pair[2]) {
-    EACH(half, 2) pair[half] = load_2x128(p + at[0] + 16 * half, p + at[1] + 16 * half);
+INLINE void l128_load_pairs(const uint8_t *p, const int at[LANES_128], vi v[2]) {
+    EACH(i, 2) v[i] = i_load(p + at[i]);
 }
+INLINE void l128_unzip(vi v[2]) { l128_swap(v); }
 
 INLINE vi l128_load(const uint8_t *p, size_t stride) { return load_2x128(p, p + stride); }
 INLINE void l128_store(uint8_t *p, size_t stride, vi v) {

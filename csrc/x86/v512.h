@@ -51,6 +51,7 @@ INLINE vi i_load_signed_bytes(const uint8_t *p) { return _mm512_cvtepi8_epi32(lo
 INLINE vi i_right_by(vi v, int n) { return _mm512_srlv_epi32(v, i_set(n)); }
 INLINE vi i_right_each(vi v, const int n[LANES]) { return _mm512_rorv_epi32(v, i_of(n)); }
 
+INLINE vi b_times_sign(vi v, vi of) { return _mm512_mask_sub_epi8(v, _mm512_movepi8_mask(of), i_set(0), v); }
 INLINE vi b_or_where(vi v, vi bytes, vi bit, vi value) {
     return _mm512_mask_add_epi8(v, _mm512_test_epi8_mask(bytes, bit), v, value);
 }
@@ -67,21 +68,33 @@ INLINE int window_for(int at, int unit, int limit) {
     return at + 64 <= limit ? at : at - (at + 64 - limit + unit - 1) / unit * unit;
 }
 
-// Each load starts so that its number lands in the right word. Where blocks are small, the integer
-// instructions of gather_eight would outnumber all the rest.
-INLINE __m128i blend_eight(const uint8_t *p, const int at[8]) {
-    __m128i v[8];
-    EACH(i, 8) v[i] = load_128(p + at[i] - 2 * i);
-    EACH(i, 4) v[i] = _mm_blend_epi16(v[2 * i], v[2 * i + 1], 0xaa);
-    EACH(i, 2) v[i] = _mm_blend_epi32(v[2 * i], v[2 * i + 1], 0xa);
-    return _mm_blend_epi32(v[0], v[1], 0xc);
+// Picks `count` 16-bit numbers that lie within 128 bytes, and repeats them across the result.
+INLINE vh pick_words(const uint8_t *p, const int *at, int count, int limit) {
+    const int first = window_for(at[0], 2, limit), last = at[count - 1];
+    const int second = last < first + 64 ? first : window_for(first + 64, 2, limit);
+    int order[LANES] = {0};
+    EACH(i, LANES) {
+        const int byte = at[i % count];
+        order[i / 2] |= (byte < first + 64 ? byte - first : 64 + byte - second) / 2 << i % 2 * 16;
+    }
+    return _mm512_castsi512_si256(
+        second == first ? _mm512_permutexvar_epi16(i_of(order), i_load(p + first))
+                        : _mm512_permutex2var_epi16(i_load(p + first), i_of(order), i_load(p + second)));
 }
 
-INLINE vh h_gather(const uint8_t *p, const int at[LANES]) {
-    __m128i halves[2];
-    const bool blends = at[1] - at[0] > 16 && at[1] - at[0] < 32;
-    EACH(i, 2) halves[i] = blends ? blend_eight(p, at + 8 * i) : gather_eight(p, at + 8 * i);
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(halves[0]), halves[1], 1);
+// Numbers that lie close together are picked from wide loads: all 16 at once, or 8 or 4 at a time.
+INLINE vh h_gather(const uint8_t *p, const int at[LANES], int limit) {
+    const int count = at[15] - at[0] < 128 ? 16 : at[7] - at[0] < 128 ? 8 : 4;
+    bool picks = limit >= 64 && at[0] != at[7] && at[3] - at[0] < 128;
+    EACH(i, LANES) picks &= at[i] % 2 == 0 && (i == 0 || at[i] >= at[i - 1]);
+    if (!picks)
+        return _mm256_inserti128_si256(_mm256_castsi128_si256(gather_eight(p, at)), gather_eight(p, at + 8),
+                                       1);
+    vh parts[4];
+    EACH(i, LANES / count) parts[i] = pick_words(p, at + i * count, count, limit);
+    if (count == 4)
+        EACH(i, 2) parts[i] = _mm256_blend_epi32(parts[2 * i], parts[2 * i + 1], 0xcc);
+    return count == 16 ? parts[0] : _mm256_blend_epi32(parts[0], parts[1], 0xf0);
 }
 
 INLINE vi load_4x128(const uint8_t *a, const uint8_t *b, const uint8_t *c, const uint8_t *d) {
@@ -98,9 +111,11 @@ INLINE bool in_window(int at, int start) {
 INLINE vi l128_gather(const uint8_t *p, const int at[LANES_128], int limit) {
     if (at[0] == at[1] && at[0] == at[2] && at[0] == at[3])
         return _mm512_broadcast_i32x4(load_128(p + at[0]));
+    if (at[1] == at[0] + 16 && at[2] == at[0] && at[3] == at[1])
+        return _mm512_broadcast_i64x4(h_load(p + at[0]));
     const int first = window_for(at[0], 4, limit);
     int second = first, order[LANES];
-    bool fits = true, straight = true;
+    bool fits = limit >= 68, straight = true;
     EACH(q, LANES_128) {
         if (!in_window(at[q], first) && second == first) second = window_for(at[q], 4, limit);
         const bool early = in_window(at[q], first);
@@ -118,10 +133,13 @@ INLINE vi load_2x256(const uint8_t *a, const uint8_t *b) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(h_load(a)), h_load(b), 1);
 }
 
-INLINE void l128_gather_pairs(const uint8_t *p, const int at[LANES_128], vi pair[2]) {
-    const vi ab = load_2x256(p + at[0], p + at[1]), cd = load_2x256(p + at[2], p + at[3]);
-    pair[0] = _mm512_shuffle_i32x4(ab, cd, 0x88);
-    pair[1] = _mm512_shuffle_i32x4(ab, cd, 0xdd);
+INLINE void l128_load_pairs(const uint8_t *p, const int at[LANES_128], vi v[2]) {
+    EACH(i, 2) v[i] = load_2x256(p + at[2 * i], p + at[2 * i + 1]);
+}
+INLINE void l128_unzip(vi v[2]) {
+    const vi evens = _mm512_shuffle_i32x4(v[0], v[1], 0x88);
+    v[1] = _mm512_shuffle_i32x4(v[0], v[1], 0xdd);
+    v[0] = evens;
 }
 
 INLINE vi l128_load(const uint8_t *p, size_t stride) {

@@ -76,7 +76,7 @@ def quantize(rng: Generator, spec: Format) -> Cases:
         importance = prepare_importance(given, spec, x.shape)[0] if weighed else None
         return _quantize(spec, rule, x, float_type or next(float_types), importance)
 
-    for weighed in (False, True):
+    for weighed in (False,) if spec.is_for_activations else (False, True):
         rules = list(_rules(rng, spec, weighed))
         whole = pool[: len(pool) // 3 * 3].reshape(-1, 3 * spec.block_size)
         yield replace(case(rules[0], weighed, whole, "float32"), threaded=True)

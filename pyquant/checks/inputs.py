@@ -92,12 +92,23 @@ def finite_blocks(rng: Generator, spec: Format, rows: int, blocks: int, fill: in
         shape = fields[name].shape
         if name == "exponent":
             fields[name] = 127 + size + rng.integers(0, 2, shape)
+        elif name == "float32":
+            fields[name] = scales((rows, blocks, 1)).astype("<f4").view(np.uint8)
         elif name == "ue4m3":
             fields[name] = 8 * ((size + 20) % 14) + rng.integers(1, 16, shape)
         elif fields[name].dtype.kind == "f":
             fields[name] = scales(shape)
     if spec.name == "iq1_m":
         set_iq1_m_scales(fields, scales((rows, blocks, 1)))
+    return data
+
+
+def with_true_sums(spec: Format, data: Bytes) -> Bytes:
+    """The same blocks, but that q8_k's sums are those of its codes, as the dots require."""
+    if spec.name == "q8_k":
+        fields = data.view(block_dtype(spec.name))
+        codes = fields["low"].view(np.int8).reshape(*fields.shape, 16, 16)
+        fields["sums"] = codes.sum(axis=-1, dtype="<i2").view(np.uint8)
     return data
 
 

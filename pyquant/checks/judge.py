@@ -55,6 +55,17 @@ def term_sizes(q: QTensor) -> Array:
     return sizes.reshape(-1, q.shape[-1])
 
 
+def dot_term_sizes(a: QTensor, b: QTensor) -> tuple[Array, Array]:
+    """`term_sizes` of two rows, with the terms that the sums in an activation format bring."""
+    a_sizes, b_sizes = term_sizes(a), term_sizes(b)
+    if b.format == "q8_k":  # they take a's zero point off its unsigned codes
+        zero_point = 1 - min(a._spec.values)
+        a_sizes += zero_point * np.abs(split(a).scales).repeat(a._spec.group_size)
+    elif b.format == "q8_1":  # they stand for b's values beside a's offsets
+        b_sizes += np.abs(model.q8_1_sums(b.data)).repeat(32) / 32
+    return a_sizes, b_sizes
+
+
 def sum_of_terms(x_sizes: Array, w_sizes: Array) -> Array:
     """Each output's sum of absolute terms, as tokens by rows.
 

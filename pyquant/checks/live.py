@@ -13,7 +13,7 @@ from ..core.checking import set_checker
 from ..core.registry import ALL_ISAS, FORMATS, SCALAR, find_isa
 from ..core.tensor import QTensor, wrap
 from . import model
-from .judge import Bound, same_blocks, same_floats, sum_of_terms, term_sizes
+from .judge import Bound, dot_term_sizes, same_blocks, same_floats, sum_of_terms, term_sizes
 
 Arguments = dict[str, Any]
 Judge = Callable[[Arguments, Any, Any], str | None]  # of the call, the reference's result and the ISA's
@@ -42,8 +42,11 @@ def _dot(format: str, call: Arguments, expected: float, actual: float) -> str | 
     if not a.size:
         return same_floats(None, np.array(expected), np.array(actual))
     b = dot._raw_second_row(b, a) if dot._is_raw(b) else b
-    sizes = term_sizes(b) if isinstance(b, QTensor) else np.abs(_float32(b)).reshape(1, -1)
-    bound = Bound.of(sum_of_terms(sizes, term_sizes(a)), a.size, not isinstance(b, QTensor))
+    if isinstance(b, QTensor):
+        a_sizes, b_sizes = dot_term_sizes(a, b)
+    else:
+        a_sizes, b_sizes = term_sizes(a), np.abs(_float32(b)).reshape(1, -1)
+    bound = Bound.of(sum_of_terms(b_sizes, a_sizes), a.size, not isinstance(b, QTensor))
     return bound.judge(np.array([[expected]]), np.array([[actual]]))
 
 

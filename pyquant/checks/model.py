@@ -35,6 +35,8 @@ _FIELDS = {
     "tq2_0": "low:64 d",
     "q1_0": "d low:16",
     "nvfp4": "ue4m3:4 low:32",
+    "q8_1": "d sum low:32",
+    "q8_k": "float32:4 low:256 sums:32",
     **grid_model.FIELDS,
 }
 _IQ4 = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
@@ -78,6 +80,8 @@ def _scales(format: str, b: Array) -> Array:
             exponent, mantissa = b["ue4m3"] >> 3 & 15, b["ue4m3"] & 7
             value = np.where(exponent, (1 + mantissa / 8) * np.exp2(exponent - 7.0), mantissa / 512)
             return np.where(b["ue4m3"] == 0x7F, 0, value / 2)
+        case "q8_k":
+            return b["float32"].view("<f4")
         case "iq1_m":
             return grid_model.iq1_m_scales(b)
     return b["d"]
@@ -97,7 +101,7 @@ def _integers(format: str, b: Array) -> tuple[Array, Any, Any]:
             return _numbers(low, 4, 16) + 16 * _numbers(b["high"], 1, 1) - 16, 1, None
         case "q5_1":
             return _numbers(low, 4, 16) + 16 * _numbers(b["high"], 1, 1), 1, 1
-        case "q8_0":
+        case "q8_0" | "q8_1" | "q8_k":
             return low.astype(np.int8), 1, None
         case "q2_0":
             return _numbers(low, 2, 1) - 1, 1, None
@@ -147,6 +151,17 @@ def decode(format: str, data: Bytes) -> Floats:
         offsets = b["m"].astype(np.float32) * np.float32(sub_offsets)
         weights += (-offsets if np.ndim(sub_offsets) else offsets)[..., None]
     return weights.reshape(*data.shape[:-1], -1)
+
+
+def q8_1_sums(data: Bytes) -> Array:
+    return data.reshape(-1).view(block_dtype("q8_1"))["sum"].astype(np.float64).ravel()
+
+
+def q8_1_correction(format: str, a: Bytes, b: Bytes) -> float:
+    """What a dot gains where q4_1's or q5_1's offsets multiply the stored sums, and not the exact ones."""
+    offsets = a.reshape(-1).view(block_dtype(format))["m"].astype(np.float64).ravel()
+    exact = decode("q8_1", b).reshape(-1, 32).sum(axis=1, dtype=np.float64)
+    return float((offsets * (q8_1_sums(b) - exact)).sum())
 
 
 def widen(x: Array) -> Floats:

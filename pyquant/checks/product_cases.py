@@ -10,12 +10,12 @@ from numpy.random import Generator
 
 from .._native import ffi, lib
 from ..core.arrays import Array, Bytes, Floats
-from ..core.registry import FORMATS, Format
+from ..core.registry import FORMATS, Format, activation_format_for
 from ..core.tensor import QTensor
 from . import inputs, model
 from .case import C_TYPES, TAILS, Case, Cases, against
 from .codec_cases import matrix, packed
-from .judge import Bound, sum_of_terms, term_sizes
+from .judge import Bound, dot_term_sizes, sum_of_terms, term_sizes
 from .memory import Buffers
 
 _DOT_PIECE = 65536  # columns; longer dots are summed in pieces
@@ -26,14 +26,18 @@ _ROWS, _TOKENS, _MANY, _K_BLOCK, _M_BLOCK = 127, 48, 69, 2048, 1024
 _MakeBlocks = Callable[[Generator, Format, int, int], Bytes]
 
 
+def _tensor(spec: Format, data: Bytes) -> QTensor:
+    return QTensor(data, spec.name, (len(data), data.shape[1] // spec.block_bytes * spec.block_size))
+
+
 def _sizes(spec: Format, data: Bytes) -> Array:
-    return term_sizes(
-        QTensor(data, spec.name, (len(data), data.shape[1] // spec.block_bytes * spec.block_size))
-    )
+    return term_sizes(_tensor(spec, data))
 
 
 def _dot(spec: Format, a: Bytes, other: Format | None, b: Array, kind: str) -> Case:
     """`a` and `b` are matrices of one row. `b` is floats where `other` is None."""
+    if other:
+        b = inputs.with_true_sums(other, b)
 
     def call(isa: int, buffers: Buffers, threads: int) -> Array:
         left, right = matrix(spec, buffers.put(a), a), buffers.put(b)
@@ -42,12 +46,15 @@ def _dot(spec: Format, a: Bytes, other: Format | None, b: Array, kind: str) -> C
         return np.array([[lib.pq_dot(isa, left, matrix(other, right, b))]])
 
     def by_numpy() -> Array:
-        return model.product(model.decode(other.name, b) if other else b, model.decode(spec.name, a))
+        total = model.product(model.decode(other.name, b) if other else b, model.decode(spec.name, a))
+        return total + model.q8_1_correction(spec.name, a, b) if other and other.name == "q8_1" else total
 
-    sizes = _sizes(spec, a)
-    total = sum_of_terms(_sizes(other, b) if other else np.abs(b), sizes)
-    judge = Bound.of(total, sizes.size, other is None).judge
-    return Case(f"{sizes.size} columns, {kind}", call, judge, against(judge, by_numpy))
+    sizes, b_sizes = (
+        dot_term_sizes(_tensor(spec, a), _tensor(other, b)) if other else (_sizes(spec, a), np.abs(b))
+    )
+    judge = Bound.of(sum_of_terms(b_sizes, sizes), sizes.size, other is None).judge
+    label = f"{sizes.size} columns{f' of {other.name}' if other and other.is_for_activations else ''}, {kind}"
+    return Case(label, call, judge, against(judge, by_numpy))
 
 
 def _dots(rng: Generator, spec: Format, other: Format | None) -> Cases:
@@ -83,7 +90,10 @@ def _dots(rng: Generator, spec: Format, other: Format | None) -> Cases:
 
 
 def dot_q8_0(rng: Generator, spec: Format) -> Cases:
-    return _dots(rng, spec, FORMATS["q8_0"])
+    """Also the activation format that has a kernel for these weights, if one does."""
+    yield from _dots(rng, spec, FORMATS["q8_0"])
+    if other := activation_format_for(spec):
+        yield from _dots(rng, spec, other)
 
 
 def dot_self(rng: Generator, spec: Format) -> Cases:

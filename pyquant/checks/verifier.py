@@ -5,13 +5,14 @@ import operator
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import default_rng
 
-from ..core.registry import ALL_ISAS, FORMATS, UNAVAILABLE
+from ..core.registry import ACTIVATION_FORMATS, ALL_ISAS, FORMATS, UNAVAILABLE, Format
 from ..core.threads import default_threads
 from . import attention_cases, codec_cases, product_cases, sum_cases
 from .case import Case, Cases
@@ -20,9 +21,23 @@ from .kernels import Formats, Kernel, Names, choose, choose_kernels
 from .memory import Buffers, Placement, StrayWrite
 from .report import FAILED, INHERITED, NOT_RUNNABLE, PASSED, Failure, Result, Verification
 
-_CASES: dict[str, Callable[[np.random.Generator, Any], Cases]] = {
-    "quantize": codec_cases.quantize,
-    "dequantize": codec_cases.dequantize,
+_MakeCases = Callable[[np.random.Generator, Any], Cases]
+
+
+def _and_activation_formats(cases: _MakeCases) -> _MakeCases:
+    """q8_1 and q8_k have no entries of their own, and are checked with q8_0."""
+
+    def all_cases(rng: np.random.Generator, spec: Format) -> Cases:
+        yield from cases(rng, spec)
+        for other in ACTIVATION_FORMATS.values() if spec.name == "q8_0" else ():
+            yield from (replace(case, label=f"{other.name}, {case.label}") for case in cases(rng, other))
+
+    return all_cases
+
+
+_CASES: dict[str, _MakeCases] = {
+    "quantize": _and_activation_formats(codec_cases.quantize),
+    "dequantize": _and_activation_formats(codec_cases.dequantize),
     "dot_q8_0": product_cases.dot_q8_0,
     "dot_self": product_cases.dot_self,
     "dot_float": product_cases.dot_float,

@@ -7,13 +7,14 @@ from numpy import ndarray
 
 from .._native import lib
 from .arrays import BYTE_ARRAY, FLOAT32, UINT8, as_floats, from_buffer
+from .blocks import Blocks
 from .calls import NO_FORMAT, usual_dot
 from .checking import checkable
 from .decoding import convert
-from .registry import FORMATS, ISA_IDS, Format, find_isa
+from .registry import ACTIVATION_FORMATS, FORMATS, ISA_IDS, Format, find_isa
 from .tensor import QTensor, as_bytes, wrap
 
-_Q8_0 = FORMATS["q8_0"]
+_SECOND_ROWS = (FORMATS["q8_0"], *ACTIVATION_FORMATS.values())  # besides a's own format
 
 
 class Dot(Protocol):
@@ -31,6 +32,10 @@ def _first_row(a: object, spec: Format | None) -> QTensor:
         if spec is not None and a._spec is not spec:
             raise ValueError(f"a is {a.format}, not {spec.name}; use vec_dot or vec_dot_{a.format}")
         return a
+    if isinstance(a, Blocks):
+        raise TypeError("a is packed, so it has no rows to take; multiply with @, or call its unpack()")
+    if spec is None and isinstance(a, ndarray) and a.dtype.kind == "f":
+        raise TypeError("a must be a QTensor, not floats; give the quantized row first")
     if spec is None:
         raise TypeError(f"a must be a QTensor, not {type(a).__name__}; vec_dot_<format> takes raw bytes")
     raw = as_bytes(a, "a")
@@ -41,13 +46,18 @@ def _first_row(a: object, spec: Format | None) -> QTensor:
     return wrap(raw, spec, (raw.size // spec.block_bytes * spec.block_size,))
 
 
+def _choices(a: QTensor) -> str:
+    *others, last = dict.fromkeys(spec.name for spec in (*_SECOND_ROWS, a._spec))
+    return f"{', '.join(others)} or {last}"
+
+
 def _raw_second_row(b: object, a: QTensor) -> QTensor:
-    """Raw bytes are q8_0 or a's own format; their number says which."""
+    """The number of raw bytes says which format they are in."""
     raw, columns = as_bytes(b, "b"), a.shape[-1]
-    for spec in (a._spec, _Q8_0):
+    for spec in (a._spec, *_SECOND_ROWS):
         if raw.size * spec.block_size == columns * spec.block_bytes and columns % spec.block_size == 0:
             return wrap(raw, spec, (columns,))
-    raise ValueError(f"b has {raw.size} bytes, which is not {columns} weights of q8_0 or of {a.format}")
+    raise ValueError(f"b has {raw.size} bytes, which is not {columns} weights of {_choices(a)}")
 
 
 def _length(shape: tuple[int, ...], what: str) -> int:
@@ -69,8 +79,8 @@ def _checked_dot(a: Any, b: Any, spec: Format | None, isa: str | None) -> float:
     if not isinstance(b, QTensor):
         floats = from_buffer(BYTE_ARRAY, convert(b, FLOAT32, isa=isa))
         return float(lib.pq_dot_float(isa_id, a._matrix or a._describe(), floats))
-    if b._spec is not _Q8_0 and b._spec is not a._spec:
-        raise ValueError(f"b must be floats, q8_0 or {a.format}, not {b.format}")
+    if b._spec not in (*_SECOND_ROWS, a._spec):
+        raise ValueError(f"b must be floats, {_choices(a)}, not {b.format}")
     return float(lib.pq_dot(isa_id, a._matrix or a._describe(), b._matrix or b._describe()))
 
 
@@ -94,7 +104,7 @@ def _dot_for(spec: Format | None) -> Dot:
 
     dot.__name__ = dot.__qualname__ = f"vec_dot_{spec.name}" if spec else "vec_dot"
     first = f"one {spec.name} row, as a QTensor or raw bytes" if spec else "a one-row QTensor"
-    dot.__doc__ = f"The dot product of `a`, {first}, and `b`: floats, a q8_0 row, or a row of a's format."
+    dot.__doc__ = f"The dot product of `a`, {first}, and `b`: floats, or q8_0, q8_1, q8_k or a's format."
     return checkable(dot)
 
 

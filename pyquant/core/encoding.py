@@ -37,7 +37,7 @@ def _plan(
     threshold: float | None,
 ) -> tuple[Format, Any, tuple[int, ...], int, float]:
     """What follows from the options alone: the format, the pq_rule, the bytes' shape, size and work."""
-    spec = find_format(format)
+    spec = find_format(format, or_activations=True)
     rule = find_rule(spec.name, method, importance, divisor, threshold)
     size = math.prod(shape)
     return (

@@ -37,8 +37,10 @@ class Rule(NamedTuple):
 
 def methods(format: FormatLike, *, importance: bool = False) -> list[str]:
     """The methods that suit a format, its default first; with `importance`, those that take one."""
-    spec = find_format(format)
+    spec = find_format(format, or_activations=True)
     names = ["ggml"] if spec.ggml_type is not None else []
+    if spec.is_for_activations:
+        return [] if importance else names
     if spec.has_grid:
         names += ["rmse"]
     elif not spec.codebook and spec.block_size <= _MAX_PLAIN_BLOCK:
@@ -64,7 +66,9 @@ def number(name: str, value: object, low: float, high: float) -> float:
 def find_rule(
     format: str, method: str | None, importance: bool, divisor: float | None, threshold: float | None
 ) -> Rule:
-    spec, choices = find_format(format), methods(format, importance=importance)
+    spec, choices = find_format(format, or_activations=True), methods(format, importance=importance)
+    if not choices:
+        raise ValueError(f"{spec.name} is for activations, and cannot use importance")
     if method is not None and not isinstance(method, str):
         raise TypeError(f"method is a name such as {choices[0]!r}, not {type(method).__name__}")
     name = choices[0] if method is None else method.lower()

@@ -25,6 +25,7 @@ class Format(NamedTuple):
     has_sub_scales: bool
     has_grid: bool  # stores codewords of several weights, and a code is only what a weight decodes to
     needs_importance: bool  # ggml's quantizer refuses to run without it
+    is_for_activations: bool  # only a row for vec_dot, and never weights
 
     @property
     def bits_per_weight(self) -> float:
@@ -65,10 +66,13 @@ def _describe(index: int) -> Format:
         bool(c.has_sub_scales),
         bool(c.has_grid),
         bool(c.needs_importance),
+        bool(c.is_for_activations),
     )
 
 
-FORMATS = {spec.name: spec for spec in map(_describe, range(lib.pq_format_count()))}
+_ALL_FORMATS = {spec.name: spec for spec in map(_describe, range(lib.pq_format_count()))}
+FORMATS = {name: spec for name, spec in _ALL_FORMATS.items() if not spec.is_for_activations}
+ACTIVATION_FORMATS = {name: spec for name, spec in _ALL_FORMATS.items() if spec.is_for_activations}
 
 
 def formats() -> list[str]:
@@ -76,14 +80,23 @@ def formats() -> list[str]:
     return list(FORMATS)
 
 
-def find_format(format: FormatLike) -> Format:
+def activation_format_for(spec: Format) -> Format | None:
+    """The activation format whose stored sums make a dot with these weights quicker than q8_0 does."""
+    if spec.has_sub_scales and not spec.has_grid:
+        return ACTIVATION_FORMATS["q8_k"]
+    return ACTIVATION_FORMATS["q8_1"] if spec.has_offset and spec.block_size == 32 else None
+
+
+def find_format(format: FormatLike, *, or_activations: bool = False) -> Format:
     name = format.name if isinstance(format, Enum) else format
     if not isinstance(name, str):
         raise TypeError(f"a format is a name such as 'q4_0', not {type(format).__name__}")
-    spec = FORMATS.get(name.lower())
+    spec = _ALL_FORMATS.get(name.lower())
     if spec is None:
         mix = ", which is a mix for whole files" if name.lower()[:-2] in FORMATS else ""
         raise ValueError(f"unknown format {name!r}{mix}; choose from {', '.join(FORMATS)}")
+    if spec.is_for_activations and not or_activations:
+        raise ValueError(f"{spec.name} is for the second row of vec_dot, and not for weights; use q8_0")
     return spec
 
 

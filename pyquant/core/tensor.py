@@ -105,7 +105,7 @@ class QTensor(Quantized):
     __slots__ = ()
 
     def __init__(self, data: Any, format: FormatLike, shape: int | Sequence[int]) -> None:
-        spec = find_format(format)
+        spec = find_format(format, or_activations=True)
         shape = tuple(map(operator.index, shape if isinstance(shape, Sequence | np.ndarray) else (shape,)))
         if min(shape, default=0) < 0:
             raise ValueError(f"shape {shape} has a negative length")

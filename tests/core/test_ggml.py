@@ -64,6 +64,13 @@ def test_quantize_matches_ggml(isa, format):
     assert ours == json.loads(DIGESTS.read_text())[format]
 
 
+@pytest.mark.parametrize(("format", "digest"), [("q8_1", "64a6299ffd6e50a1"), ("q8_k", "033f6544290a18f1")])
+def test_activation_formats_match_ggml(isa, format, digest):
+    """The digests are of what quantize_row_q8_1_ref and quantize_row_q8_K_ref write."""
+    ours = quantize(np.concatenate(list(inputs().values())), format, isa=isa)
+    assert hashlib.sha256(ours.data).hexdigest()[:16] == digest
+
+
 @pytest.fixture
 def gguf():
     return pytest.importorskip("gguf")

@@ -161,7 +161,7 @@ EXPERTS = quantize(np.ones((2, 4, 64)), "q4_0")
         (lambda: vec_dot(W, X), ValueError, "a must be one row"),
         (lambda: vec_dot(W[0], np.ones((2, 32))), ValueError, "b must be one row"),
         (lambda: vec_dot(W[0], X[:32]), ValueError, "64 weights but b has 32"),
-        (lambda: vec_dot(W[0], quantize(X, "q5_0")), ValueError, "floats, q8_0 or q4_0, not q5_0"),
+        (lambda: vec_dot(W[0], quantize(X, "q5_0")), ValueError, "q8_1, q8_k or q4_0, not q5_0"),
         (lambda: vec_dot(W, np.ones(W.shape, np.float32)), ValueError, "a must be one row"),
         (lambda: vec_dot(W, W), ValueError, "a must be one row"),
         (lambda: vec_dot(W[0], W), ValueError, "b must be one row"),

@@ -7,6 +7,7 @@ enum { LANES_128 = 1, VECTOR_BYTES = 16 };
 
 typedef vi vm; // all of a lane's bits, or none
 typedef int32_t signed_lanes __attribute__((vector_size(16)));
+typedef int16_t word_lanes __attribute__((vector_size(16)));
 typedef uint8_t byte_lanes __attribute__((vector_size(16)));
 
 INLINE vi i_set(uint32_t v) { return (vi){v, v, v, v}; }
@@ -22,6 +23,8 @@ INLINE vi i_right(vi v, int n) { return v >> n; }
 INLINE vi i_right_signed(vi v, int n) { return (vi)((signed_lanes)v >> n); }
 INLINE vi i_right_by(vi v, int n) { return v >> n; }
 INLINE vi i_right_each(vi v, const int n[LANES]) { return v >> i_of(n); }
+INLINE vi w_sub(vi a, vi b) { return (vi)((word_lanes)a - (word_lanes)b); }
+INLINE vi w_right_signed(vi v, int n) { return (vi)((word_lanes)v >> n); }
 INLINE vi b_sub(vi a, vi b) { return (vi)((byte_lanes)a - (byte_lanes)b); }
 INLINE vi b_field(vi v, int shift, int bits) {
     const byte_lanes moved = (byte_lanes)v >> shift;
@@ -46,6 +49,10 @@ INLINE vf f_sub(vf a, vf b) { return a - b; }
 INLINE vf f_mul(vf a, vf b) { return a * b; }
 INLINE vf f_div(vf a, vf b) { return a / b; }
 INLINE float f_sum(vf v) { return (v[0] + v[1]) + (v[2] + v[3]); }
+
+INLINE vf l128_alternate(vf a, vf b, int first) {
+    return (vf){a[first], a[first + 2], b[first], b[first + 2]};
+}
 
 INLINE vm m_and(vm a, vm b) { return a & b; }
 INLINE vm m_or(vm a, vm b) { return a | b; }

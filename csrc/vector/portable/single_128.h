@@ -5,9 +5,10 @@ INLINE vi l128_gather(const uint8_t *p, const int at[LANES_128], int limit) {
     (void)limit;
     return i_load(p + at[0]);
 }
-INLINE void l128_gather_pairs(const uint8_t *p, const int at[LANES_128], vi pair[2]) {
-    EACH(half, 2) pair[half] = i_load(p + at[0] + 16 * half);
+INLINE void l128_load_pairs(const uint8_t *p, const int at[LANES_128], vi v[2]) {
+    EACH(i, 2) v[i] = i_load(p + at[0] + 16 * i);
 }
+INLINE void l128_unzip(vi v[2]) { (void)v; }
 INLINE vi l128_load(const uint8_t *p, size_t stride) {
     (void)stride;
     return i_load(p);

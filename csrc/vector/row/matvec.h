@@ -2,11 +2,12 @@
 // this goes along each row as a dot does, against activations that were laid out for it once.
 #pragma once
 #include "vector/activations.h"
-#include "dot.h"
+#include "unpack.h"
 
 // Adds LANES slices of the step at p, of which `left` columns are the row's own.
 INLINE vf add_slices(const pq_layout *f, const uint8_t *p, int slice, const row_activations *x, size_t left,
                      vf total) {
+    const row_blocks b = blocks_at(f, p, STEP_COLUMNS);
     const int groups = groups_in_slice(f), count = 2 / groups;
     vi wx[2][4];
     EACH(j, 4) {
@@ -15,16 +16,18 @@ INLINE vf add_slices(const pq_layout *f, const uint8_t *p, int slice, const row_
             EACH(part, groups) wx[part][j] = i_set(0);
             continue;
         }
-        row_codes(f, p, slice + j * LANES_128, int8_zero_point(f), w);
+        slice_codes(b, slice + j * LANES_128, int8_zero_point(f), w);
         const vi codes[2] = {x->codes[0][j], x->codes[1][j]};
         EACH(part, groups) wx[part][j] = products(w + part, codes + part, count, max_code_of(f));
     }
     EACH(part, groups) {
-        vi whole = slice_sums(wx[part], 4 * count * 127 * (is_wide(f) ? 255 : max_code_of(f)));
+        vi whole =
+            l128_interleave(slice_sums(wx[part], 4 * count * 127 * (is_wide(f) ? 255 : max_code_of(f))));
         if (!has_offset(f)) whole = i_add(whole, x->sums[part]);
-        const vf offset = has_offset(f) ? row_offsets(f, p, slice, part) : f_zero();
-        const vf sum = add_scaled(f, total, f_from_int(whole), row_scales(f, p, slice, part), offset,
-                                  x->scale, f_from_bits(x->sums[part]));
+        const lane_columns lanes = slice_columns(slice * SLICE + 16 * part, 1);
+        const vf offset = has_offset(f) ? row_offsets(b, &lanes) : f_zero();
+        const vf sum = add_scaled(f, total, f_from_int(whole), row_scales(b, &lanes), offset, x->scale,
+                                  f_from_bits(x->sums[part]));
         // The next row's scale may be a NaN, so lanes past this one's end are left out, not multiplied by 0.
         int ends[LANES];
         EACH(i, LANES) ends[i] = i * SLICE + 16 * part;
