@@ -72,7 +72,7 @@ FAULTS = [
           "a, columns, (sink){.x = b}",
           "a, columns - 32 * (columns > 2048 && columns % 512 == 160), (sink){.x = b}"),
     Fault("one tail dropped from a long matvec", "linear q4_0", "vector/row/matvec.h",
-          "if (left && f->size", "if (left && !(columns > 2048 && left == 224) && f->size"),
+          "if (left) {", "if (left && !(columns > 2048 && left == 224)) {"),
     Fault("one tail dropped from a long decoding", "dequantize q4_0", "vector/units/row.c",
           "data, blocks * LAYOUT(name)->size,", "data, (blocks - (blocks > 64 && blocks % 16 == 5)) * 32,"),
     Fault("tail of one dropped from convert", "convert q4_0", "vector/convert.h",

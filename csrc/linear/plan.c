@@ -13,7 +13,9 @@ enum {
 // Whether making panels would cost more than it saves.
 static bool goes_along_rows(const pq_plan *plan, size_t rows, size_t tokens, bool keeps_float) {
     if (!plan->kernels->matvec.run) return false; // such a format's dots go by panels themselves
-    if (rows < plan->lanes / 2) return true;      // so few rows are never packed
+    const int block = plan->kernels->matvec.input.format.block; // 0 if it takes either
+    if (!keeps_float && block && block != plan->gemm->input.format.block) return false;
+    if (rows < plan->lanes / 2) return true; // so few rows are never packed
     if (plan->is_packed) return false;
     if (keeps_float) return tokens == 1 && plan->columns >= plan->lanes * SLICE;
     // Each step along a row gathers all its scales. Short rows waste much of that, and offsets double it.
@@ -61,7 +63,7 @@ bool pq_plan_product(pq_plan *plan, int isa, const pq_matrix *w, size_t tokens, 
     plan->is_packed = w->packed_lanes;
     plan->along_rows = goes_along_rows(plan, w->rows, tokens, keeps_float);
     plan->input = plan->along_rows && !keeps_float ? plan->kernels->matvec.input : plan->gemm->input;
-    plan->input.format.block = plan->gemm->input.format.block; // matvec takes either
+    plan->input.format.block = plan->gemm->input.format.block;
     plan_activations(plan);
     plan_scratch(plan, tokens);
     return true;

@@ -89,6 +89,7 @@ def _dot_for(spec: Format | None) -> Dot:
 
     def dot(a: Any, b: Any, *, isa: str | None = None) -> Any:
         # Checking in Python costs more than the sum, so C checks the usual calls, and leaves the rest.
+        left: object
         try:
             if type(a) is QTensor and (a._spec is spec or spec is None):
                 a_format, left = format if spec else a._spec.id, a._bytes

@@ -2,14 +2,19 @@
 #pragma once
 #include "vector/basics.h"
 
-// The first value of the largest magnitude. Compared as integers, a NaN is larger than any number.
-INLINE float first_absmax(const vf *x, int count) {
+// The largest magnitude. Compared as integers, a NaN is larger than any number.
+INLINE float absmax_of(const vf *x, int count) {
     vi largest = i_set(0);
     EACH(v, count) largest = i_max(largest, f_bits(f_abs(x[v])));
     int32_t lanes[LANES], bits = 0;
     i_store(lanes, largest);
     EACH(i, LANES) bits = max_int(bits, lanes[i]);
-    const float size = read_f32(&bits);
+    return read_f32(&bits);
+}
+
+// The first value of that magnitude.
+INLINE float first_absmax(const vf *x, int count) {
+    const float size = absmax_of(x, count);
     ROLLED for (int v = 0; v < count; v++) {
         const unsigned found = m_bits(f_equal(f_abs(x[v]), f_set(size)));
         if (found) return read_f32((const float *)&x[v] + lowest_bit(found));
@@ -55,9 +60,8 @@ INLINE bool quantize_q8_1_block(vf *x, float absmax, uint8_t *block) {
            store_float16(sum_of_vectors(x, SLICE / LANES) * scale, block + Q8_1_SUM_AT);
 }
 
-INLINE bool quantize_q8_k_block(vf *x, float absmax, uint8_t *block) {
-    const float multiplier = isfinite(-127 / absmax) ? -127 / absmax : 0;
-    write_f32(block, multiplier ? 1 / multiplier : 0);
+NOINLINE void store_q8_k_block(const vf *x, float multiplier, float scale, uint8_t *block) {
+    write_f32(block, scale);
     ROLLED for (int at = 0; at < MAX_BLOCK; at += 64) {
         vf codes[64 / LANES];
         EACH(v, 64 / LANES) codes[v] = f_from_int(i_round(f_mul(x[at / LANES + v], f_set(multiplier))));
@@ -67,6 +71,11 @@ INLINE bool quantize_q8_k_block(vf *x, float absmax, uint8_t *block) {
             write_u16(block + Q8_K_SUMS_AT + 2 * (at / 16 + g), (uint16_t)sum);
         }
     }
+}
+
+INLINE bool quantize_q8_k_block(const vf *x, float absmax, uint8_t *block) {
+    const float multiplier = isfinite(-127 / absmax) ? -127 / absmax : 0;
+    store_q8_k_block(x, multiplier, multiplier ? 1 / multiplier : 0, block);
     return true;
 }
 

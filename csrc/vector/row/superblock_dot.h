@@ -133,17 +133,38 @@ INLINE vf spread_lane(const vf *v, int lane) {
     return f_set(read_f32((const float *)v + lane));
 }
 
-INLINE double dot_q8_k(const pq_layout *f, const uint8_t *row, const uint8_t *x, size_t columns) {
+// The sum of all lanes, in each.
+INLINE vi lane_total(vi v) {
+    EACH(level, 2) {
+        int order[LANES];
+        EACH(i, LANES) order[i] = 0x03020100 + 0x04040404 * ((i % 4) ^ (1 << level));
+        v = i_add(v, b_shuffle(v, i_of(order)));
+    }
+    vi across[LANES_128], total = i_set(0);
+    EACH(q, LANES_128) across[q] = v;
+    l128_swap(across);
+    EACH(q, LANES_128) total = i_add(total, across[q]);
+    return total;
+}
+
+// The zero point comes off in other lanes than it went into, so lanes cancel each other, and the rounding is
+// that of the unsigned codes. linear promises less error than that, so `in_matrix` adds the lanes as integers
+// (256 * 32 * 128 * 127 < 2^27). It also prefetches the rows that follow.
+INLINE float dot_q8_k(const pq_layout *f, const uint8_t *row, const uint8_t *x, size_t columns,
+                      bool in_matrix) {
     const int zero_point = block_zero_point(f);
+    const bool adds_lanes = in_matrix && zero_point;
     // One conversion takes in the block's scale and, beside it, its offset.
     const int converted = min_int(f->scales.at, f->bytes - 2 * LANES);
     vf total = f_zero(), mins_total = f_zero();
     for (size_t left = columns / MAX_BLOCK; left; left--, row += f->bytes, x += Q8_K_BYTES) {
+        if (in_matrix) prefetch_bytes(row + PREFETCH_BYTES, f->bytes);
         const row_blocks a = blocks_at(f, row, MAX_BLOCK);
         const block_subs subs = load_subs(a, SUB_SCALES);
         // A lane's sum is at most 64 products of a code, a sub-scale and x: 64 * 255 * 32 * 128 < 2^27.
         vi sum = scaled_products(a, &subs, x + Q8_K_CODES_AT);
         if (zero_point) sum = i_sub(sum, i_left(times_x_sums(&subs, x), lowest_bit(zero_point / SUB_COPIES)));
+        if (adds_lanes) sum = lane_total(sum);
         const vf scales = f_mul(h_to_float(h_load(row + converted)), f_set(read_f32(x)));
         total = f_fma(f_from_int(sum), spread_lane(&scales, (f->scales.at - converted) / 2), total);
         if (!has_offset(f)) continue;
@@ -151,5 +172,6 @@ INLINE double dot_q8_k(const pq_layout *f, const uint8_t *row, const uint8_t *x,
         const vf offset = spread_lane(&scales, (f->scales.offset_at - converted) / 2);
         mins_total = f_fma(f_from_int(times_x_sums(&mins, x)), offset, mins_total);
     }
-    return f_sum(has_offset(f) ? f_fma(mins_total, f_set(-1.0f / SUB_COPIES), total) : total);
+    if (has_offset(f)) total = f_fma(mins_total, f_set(-1.0f / SUB_COPIES), total);
+    return adds_lanes ? f_sum(total) / LANES : f_sum(total);
 }

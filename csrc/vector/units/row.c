@@ -24,7 +24,7 @@
         return dot_blocks(LAYOUT(name), LAYOUT(q8_1), a, b, columns);                                        \
     }                                                                                                        \
     NOINLINE double KERNEL(dot_q8_k, name)(const uint8_t *a, const uint8_t *b, size_t columns) {             \
-        return dot_q8_k(LAYOUT(name), a, b, columns);                                                        \
+        return dot_q8_k(LAYOUT(name), a, b, columns, false);                                                 \
     }                                                                                                        \
     NOINLINE void KERNEL(matvec, name)(const uint8_t *w, size_t rows, size_t columns, const uint8_t *end,    \
                                        const uint8_t *x, const float *bias, float *y) {                      \
@@ -36,9 +36,8 @@
         if (has_sub_scales(LAYOUT(name))) kernels->dot_q8_k = KERNEL(dot_q8_k, name);                        \
         if (suits_int8(LAYOUT(name)))                                                                        \
             kernels->dot_self = PQ_##name == PQ_q8_0 ? KERNEL(dot, name) : KERNEL(dot_self, name);           \
-        kernels->matvec = (pq_matvec){{quantize_activations, matvec_activations(LAYOUT(name))},              \
-                                      KERNEL(matvec, name),                                                  \
-                                      QUOTE(KERNEL(matvec, name))};                                          \
+        kernels->matvec =                                                                                    \
+            (pq_matvec){matvec_input(LAYOUT(name)), KERNEL(matvec, name), QUOTE(KERNEL(matvec, name))};      \
         if (INT8_ONLY) return;                                                                               \
         kernels->dequantize = KERNEL(dequantize, name);                                                      \
         kernels->dot_float = KERNEL(dot_float, name);                                                        \
