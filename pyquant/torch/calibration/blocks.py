@@ -17,9 +17,10 @@ from .matrices import Matrix, by_expert, flat, times, working_dtype
 from .moments import Moments, shrink, shrink_expert
 from .network import Block, Call, Network
 from .rounding import Objective, Rounder
-from .shelf import Shelf, Shelved
+from .shelf import Shelf, Shelved, return_free_memory
 from .stages import Aim, Stage, find_stages
 
+_WIDE = 4096  # columns, from which a Hessian and its factor set the peak of memory
 _SINK = 8  # times the median token's size
 
 
@@ -196,6 +197,8 @@ def calibrate_block(
             step()
         for stage in chosen:
             objectives = _gather(runs, stage, rounder, step)
+            if stage.matrices[0].shape[2] >= _WIDE:
+                return_free_memory()
             for matrix in filter(rounder.wants, stage.matrices):
                 rounded[matrix.name] = rounder.layer(matrix, objectives)
                 matrix.use(rounded[matrix.name])

@@ -16,6 +16,8 @@ from ...quantizing import Choice
 from ...sizing import Measurement
 from .matrices import Matrix
 
+_SOLVED_ROWS = 1024
+
 
 class Objective:
     """One Hessian, and what the least-squares fit of the float model's outputs adds to the weights."""
@@ -24,7 +26,7 @@ class Objective:
         """`cross` is the sum of r' x, where r is what the outputs lack, or with `of_inputs` what x lacks."""
         self._hessian, self._cross, self._of_inputs = hessian, cross, of_inputs
         self._runs: tuple[int, ...] | None = None
-        self._correction: Tensor | None = None
+        self._is_solved = False
 
     def factor(self, spec: Format) -> gptq.Factor:
         if self._runs != (runs := gptq.runs_of(spec)):
@@ -34,17 +36,16 @@ class Objective:
     def fitted(self, weights: Tensor, spec: Format) -> Array:
         if self._cross is None:
             return weights.numpy()
-        if self._correction is None:  # cross @ inverse(hessian)
+        if not self._is_solved:  # cross @ inverse(hessian), in place
             order, matrix, costs, scale = self.factor(spec)
             lower, columns = torch.from_numpy(matrix), torch.from_numpy(order).long()
-            half = solve_triangular(
-                lower, self._cross[:, columns], upper=False, left=False, unitriangular=True
-            )
-            half /= torch.from_numpy(costs) * scale
-            solved = solve_triangular(lower.T, half, upper=True, left=False, unitriangular=True)
-            self._correction = solved[:, columns.argsort()]
-        changes = weights @ self._correction if self._of_inputs else self._correction
-        return (weights + torch.from_numpy(gptq.limited(changes.numpy(), weights.numpy()))).numpy()
+            for rows in torch.split(self._cross, _SOLVED_ROWS):
+                half = solve_triangular(lower, rows[:, columns], upper=False, left=False, unitriangular=True)
+                half /= torch.from_numpy(costs) * scale
+                rows[:, columns] = solve_triangular(lower.T, half, upper=True, left=False, unitriangular=True)
+            self._is_solved = True
+        changes = weights @ self._cross if self._of_inputs else self._cross
+        return torch.from_numpy(gptq.limited(changes.numpy(), weights.numpy())).add_(weights).numpy()
 
 
 class Rounder(NamedTuple):

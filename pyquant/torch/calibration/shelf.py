@@ -1,5 +1,7 @@
 """Arrays that are not needed for a while: in memory up to a budget, and beyond it in a file with no name."""
 
+import ctypes
+import platform
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -8,6 +10,12 @@ import torch
 from torch import Tensor
 
 from ...core.arrays import Array
+
+
+def return_free_memory() -> None:
+    """glibc keeps what small arrays have freed, and cannot use it for the large ones that come next."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Shelf:
@@ -22,6 +30,7 @@ class Shelf:
 
     def close(self) -> None:
         self.file.close()
+        return_free_memory()
 
 
 def raw_bytes(tensor: Tensor) -> Array:
