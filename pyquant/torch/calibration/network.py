@@ -9,6 +9,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -72,7 +73,7 @@ class Network:
         self.multiply: Multiply = Matrix.multiply
         self._replaced: Mapping[str, Stored] = {}  # embeddings to look rows up in, in place of the source's
         self.matrices: dict[str, Matrix] = {}
-        if not getattr(self.model.config, "num_attention_heads", None):
+        if not self._setting("attention.head_count"):
             raise self._refusal("it is not a transformer")
         self.blocks = [self._take_block(name, module) for name, module in self._find_blocks()]
         self._take_ends()
@@ -83,11 +84,20 @@ class Network:
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
             raise self._refusal(f"it cannot be run a block at a time ({error})") from error
 
+    def _setting(self, key: str) -> int:
+        """From the GGUF: the largest value where blocks differ, or 0 if it has none."""
+        metadata = self.source.file.raw_metadata
+        return int(np.max(metadata.get(f"{metadata['general.architecture']}.{key}", 0)))
+
     @property
     def head_size(self) -> int:
         """Of an attention head."""
-        config = self.model.config
-        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+        usual = self._setting("embedding_length") // self._setting("attention.head_count")
+        return self._setting("attention.key_length") or usual
+
+    @property
+    def key_heads(self) -> int:
+        return self._setting("attention.head_count_kv") or self._setting("attention.head_count")
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"cannot calibrate a {type(self.model).__name__}: {reason}; give just a --type")

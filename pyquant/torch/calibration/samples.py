@@ -124,9 +124,8 @@ def write_chunks(
     network: Network, tokenizer: Any, count: int, context: int, folder: Path, progress: Progress
 ) -> Tensor:
     """Each chunk is a few samples, end to end."""
-    config, random = network.model.config, torch.Generator().manual_seed(0)
-    key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    cached_tokens = _CACHE_BYTES // (2 * 4 * len(network.blocks) * key_heads * network.head_size)
+    random = torch.Generator().manual_seed(0)
+    cached_tokens = _CACHE_BYTES // (2 * 4 * len(network.blocks) * network.key_heads * network.head_size)
     length = min(
         context, _LONGEST, max(_SHORTEST, 1 << (cached_tokens // _FEWEST_TOGETHER).bit_length() >> 1)
     )
