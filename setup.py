@@ -194,9 +194,10 @@ class BuildKernels(build_ext):
         self.only_isas = self.only_format = self.isa_flags = ""
 
     def build_extension(self, ext: Extension) -> None:
-        formats = re.findall(r"\[PQ_([a-z]\w+)\] = \{", (CSRC / "formats.h").read_text("utf-8"))
-        if self.only_format and self.only_format not in formats:
-            raise OptionError(f"there is no format {self.only_format}; there are {', '.join(formats)}")
+        if self.only_format:
+            formats = re.findall(r"\[PQ_([a-z]\w+)\] = \{", (CSRC / "formats.h").read_text("utf-8"))
+            if self.only_format not in formats:
+                raise OptionError(f"there is no format {self.only_format}; there are {', '.join(formats)}")
         self.msvc = self.compiler.compiler_type == "msvc"
         if self.msvc:
             if not self.compiler.initialized:
