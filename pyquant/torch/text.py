@@ -4,7 +4,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -103,7 +103,7 @@ def cut_chunks(model: Any, text: Any, tokenizer: Any, context: int | None, chunk
     count = min(len(tokens) // context, chunks or len(tokens))
     if not count:
         raise ValueError(f"the text has {len(tokens)} tokens, and one chunk needs {context}")
-    vocabulary = model.get_input_embeddings().num_embeddings
+    vocabulary = cast(Any, model).get_input_embeddings().num_embeddings
     if tokens.is_floating_point() or tokens.min() < 0 or tokens.max() >= vocabulary:
         raise ValueError(f"token ids must be whole numbers from 0 to the model's {vocabulary - 1}")
     rows = tokens[: count * context].view(count, context).long()
