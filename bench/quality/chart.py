@@ -20,7 +20,7 @@ def point(found):
 
 def main():
     results = json.loads((HERE / "results.json").read_text("utf-8"))
-    with figure(HERE.parents[1] / "docs" / "quality.svg", 9, 3.8) as drawing:
+    with figure(HERE.parents[1] / "docs" / "quality.svg", 6.4, 4) as drawing:
         for axes, (model, mixes) in zip(
             drawing.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
         ):
@@ -29,13 +29,13 @@ def main():
                 axes.plot(*zip(*points, strict=True), label=label, color=colour, marker=marker)
             for mix, ways in mixes.items():
                 place = point(ways["llama-quantize"])
-                axes.annotate(mix.upper(), place, (4, 4), textcoords="offset points", fontsize=8)
+                axes.annotate(mix.upper(), place, (5, 0), textcoords="offset points", fontsize=8)
             axes.set(title=model, xlabel="file size, MB", yscale="log")
-            axes.margins(0.15)
+            axes.margins(0.35, 0.12)
             axes.grid(alpha=0.3)
         drawing.axes[0].set_ylabel("KL divergence (lower is better)")
         drawing.legend(
-            *drawing.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+            *drawing.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
         )
 
 
