@@ -55,6 +55,7 @@ static inline float emulated_reduce_add_ps(__m512 v) {
     return lanes[0];
 }
 
+#define _mm512_cmpeq_epi16_mask(a, b) (_mm512_cmpge_epu16_mask(a, b) & _mm512_cmpge_epu16_mask(b, a))
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
 #endif
