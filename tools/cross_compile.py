@@ -55,6 +55,9 @@ def commands(name: str, scratch: Path) -> list[list[str]]:
         if known.folder in folders
     }
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", name, *SETUP["FLAGS"], *FLAGS]
+    # NumPy's Linux headers include this, and go by the CPU if it defines nothing.
+    (scratch / "endian.h").touch()
+    zig += ["-idirafter", str(scratch)]
     return [
         [*zig, *zig_flags(job.flags, target.slice), "-c", str(job.source), "-o", f"{scratch}/{index}.o"]
         for index, job in enumerate(SETUP["jobs"](isas, FORMAT, universal=bool(target.slice)))
