@@ -29,3 +29,11 @@
 // Calls set_<name> for a format that is built. The compiler drops the kernels of the others.
 #define SET_FORMAT(name)                                                                                     \
     if (IS_BUILT(name)) set_##name(&table->formats[PQ_##name]);
+
+// A format's quantize kernel, which runs `loop` on its layout, and its set_<name>.
+#define DEFINE_QUANTIZER(name, loop)                                                                         \
+    NOINLINE size_t KERNEL(quantize, name)(const pq_rule *rule, const uint8_t *x, pq_dtype dtype,            \
+                                           size_t rows, size_t columns, uint8_t *out) {                      \
+        return loop(LAYOUT(name), rule, x, dtype, rows, columns, out);                                       \
+    }                                                                                                        \
+    INLINE void set_##name(pq_format_kernels *kernels) { kernels->quantize = KERNEL(quantize, name); }

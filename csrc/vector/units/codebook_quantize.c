@@ -4,12 +4,7 @@
 
 #include "codebooks/vector/quantize.h"
 
-#define DEFINE_KERNEL(name)                                                                                  \
-    NOINLINE size_t KERNEL(quantize, name)(const pq_rule *rule, const uint8_t *x, pq_dtype dtype,            \
-                                           size_t rows, size_t columns, uint8_t *out) {                      \
-        return quantize_in_lanes(LAYOUT(name), rule, x, dtype, rows, columns, out);                          \
-    }                                                                                                        \
-    INLINE void set_##name(pq_format_kernels *kernels) { kernels->quantize = KERNEL(quantize, name); }
+#define DEFINE_KERNEL(name) DEFINE_QUANTIZER(name, quantize_in_lanes)
 
 PQ_GRID_FORMATS(DEFINE_KERNEL)
 PQ_DIRECT_FORMATS(DEFINE_KERNEL)

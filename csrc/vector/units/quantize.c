@@ -3,14 +3,9 @@
 
 #include "vector/quantize/quantize.h"
 
-#define DEFINE_KERNELS(name)                                                                                 \
-    NOINLINE size_t KERNEL(quantize, name)(const pq_rule *rule, const uint8_t *x, pq_dtype dtype,            \
-                                           size_t rows, size_t columns, uint8_t *out) {                      \
-        return quantize(LAYOUT(name), rule, x, dtype, rows, columns, out);                                   \
-    }                                                                                                        \
-    INLINE void set_##name(pq_format_kernels *kernels) { kernels->quantize = KERNEL(quantize, name); }
+#define DEFINE_KERNEL(name) DEFINE_QUANTIZER(name, quantize)
 
-PQ_PLANE_FORMATS(DEFINE_KERNELS)
+PQ_PLANE_FORMATS(DEFINE_KERNEL)
 
 void OVERLAY(quantize)(pq_kernels *table) {
     if (INT8_ONLY) return;
